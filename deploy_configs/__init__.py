@@ -1,0 +1,3 @@
+"""The bundled deploy files."""
+
+DEFAULT = "vlm_voice.yaml"

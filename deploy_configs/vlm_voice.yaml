@@ -1,0 +1,42 @@
+# A vision-language model with Whisper for ears and a Piper voice.
+version: 1
+model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+model_types: [smolvlm]
+
+# Both halves of the voice read this key.
+voice: en_US-ljspeech-medium
+
+stages:
+  - stage_id: 0
+    name: thinker
+    class: omni_stages.thinker:Thinker
+    final_output_type: text
+    asr_model: openai/whisper-base
+    max_num_seqs: 32
+    media_io_kwargs:
+      video: {num_frames: 8}
+    default_sampling_params:
+      temperature: 0
+      max_tokens: 512
+
+  - stage_id: 1
+    name: talker
+    class: omni_stages.piper:PiperTalker
+    model: rhasspy/piper-voices
+    devices: cpu
+
+  - stage_id: 2
+    name: token2wav
+    class: omni_stages.piper:PiperVocoder
+    model: rhasspy/piper-voices
+    devices: cpu
+    final_output_type: audio
+
+platforms:
+  cpu:
+    stages:
+      - stage_id: 0
+        # A long prompt is read in slices short enough not to interrupt live speech.
+        max_num_batched_tokens: 256
+        # One tile per image; splitting a photo makes 13, and each takes seconds.
+        mm_processor_kwargs: {do_image_splitting: false}

@@ -1,0 +1,26 @@
+"""A runtime for models that see, hear and speak."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from .api.async_omni import AsyncOmni
+from .api.omni import Omni
+from .errors import ConfigError, EngineDeadError, EngineGenerateError, InputError
+from .outputs import CompletionOutput, OmniRequestOutput
+from .sampling_params import SamplingParams
+
+try:
+    __version__ = version("omni-runtime")
+except PackageNotFoundError:  # Run from a checkout that is not installed.
+    __version__ = "unknown"
+
+__all__ = [
+    "AsyncOmni",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineDeadError",
+    "EngineGenerateError",
+    "InputError",
+    "Omni",
+    "OmniRequestOutput",
+    "SamplingParams",
+]

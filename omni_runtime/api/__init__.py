@@ -1,0 +1,1 @@
+"""`Omni` and `AsyncOmni`."""

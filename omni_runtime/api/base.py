@@ -1,0 +1,210 @@
+"""What the blocking and the asynchronous interface share."""
+
+import argparse
+import atexit
+import inspect
+import os
+import re
+import time
+import uuid
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from ..coordinator import Coordinator
+from ..deploy.loader import load_deploy_config
+from ..deploy.placement import plan_workers
+from ..deploy.schema import StageConfig
+from ..engine.settings import EngineSettings
+from ..errors import ConfigError, EngineDeadError, InputError, suggest
+from ..hosts.base import Host, StartClock
+from ..prompts import ParsedPrompt, parse_modalities, parse_prompt
+from ..sampling_params import SamplingParams, with_defaults
+from .stats import StatsLog
+
+PromptInput = str | Mapping[str, Any]
+SamplingInput = SamplingParams | Sequence[SamplingParams | None] | None
+
+_EXECUTORS = ("ray", "inline")
+_CLI_KEYS = (*EngineSettings.model_fields, "async_chunk", "shm_threshold_bytes")
+
+
+class OmniBase:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        deploy_config: str | os.PathLike[str] | None = None,
+        executor: str = "ray",
+        ray_address: str | None = None,
+        output_modalities: Sequence[str] | None = None,
+        stage_init_timeout: float = 300,
+        init_timeout: float = 600,
+        log_stats: bool = False,
+        log_dir: str | os.PathLike[str] | None = None,
+        batch_timeout: float | None = None,
+        worker_backend: str | None = None,
+        **overrides: Any,
+    ) -> None:
+        """Start the pipeline, and return once every stage is loaded.
+
+        Other keywords override the deploy file: `dtype="bfloat16"` for each stage that has the
+        key, `stage_0_max_num_seqs=8` for one. `batch_timeout` and `worker_backend` have no effect.
+        """
+        clock = StartClock(stage_init_timeout, init_timeout)
+        if executor not in _EXECUTORS:
+            raise ConfigError(f"unknown executor '{executor}'; {suggest(executor, _EXECUTORS)}")
+        if ray_address and executor != "ray":
+            raise ConfigError(f"ray_address needs executor='ray', not '{executor}'")
+        self._config = config = load_deploy_config(
+            deploy_config, overrides | {"model": model}, _constructor_keywords()
+        )
+        self._modalities = parse_modalities(output_modalities) or config.output_types
+        if missing := set(self._modalities) - set(config.output_types):
+            raise ConfigError(f"output_modalities: {config.path} makes no {missing.pop()}")
+        self._stages = config.stages_for(self._modalities)
+        self._log_dir = Path(log_dir).absolute() if log_dir else None
+        self._profile_prefix = ""
+        stats = StatsLog(self._log_dir) if log_stats else None
+
+        host = _make_host(executor, ray_address)
+        try:
+            plans = plan_workers(config, self._stages, host.count_gpus())
+            self._coordinator = Coordinator(config, plans, host, stats)
+            host.start(config, plans, self._coordinator, clock)
+        except BaseException:
+            host.close()
+            raise
+        self._finalizer = weakref.finalize(self, self._coordinator.close)
+        atexit.register(self._finalizer)  # Registered after Ray's own hook, so it runs first.
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace, **overrides: Any) -> Self:
+        """Construct from the parsed flags that name a keyword. Other flags are the script's own."""
+        known = {*_constructor_keywords(), *_CLI_KEYS}
+        given = {
+            key: value
+            for key, value in vars(args).items()
+            if value is not None and (key in known or re.match(r"stage_\d+_", key))
+        }
+        return cls(**(given | overrides))
+
+    @property
+    def num_stages(self) -> int:
+        return len(self._stages)
+
+    @property
+    def stage_configs(self) -> list[StageConfig]:
+        return [stage.model_copy(deep=True) for stage in self._stages]
+
+    @property
+    def default_sampling_params_list(self) -> list[SamplingParams]:
+        return [stage.default_sampling_params.clone() for stage in self._stages]
+
+    @property
+    def is_running(self) -> bool:
+        return not self._coordinator.closed and not self.errored
+
+    @property
+    def errored(self) -> bool:
+        """Whether some stage has no live replica."""
+        try:
+            self._coordinator.check_health()
+        except EngineDeadError:
+            return not self._coordinator.closed
+        return False
+
+    def close(self) -> None:
+        """End every request and stop the stages. Calling it again does nothing."""
+        atexit.unregister(self._finalizer)
+        self._finalizer()
+
+    def shutdown(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _sampling(self, as_list: SamplingInput, single: SamplingInput) -> list[SamplingParams]:
+        """A complete `SamplingParams` for each stage of the deploy file."""
+        if as_list is not None and single is not None:
+            raise InputError("give sampling_params_list or sampling_params, not both")
+        given: Any = single if as_list is None else as_list
+        entries = list(given) if isinstance(given, list | tuple) else [given]
+        stages = self._config.stages
+        if len(entries) > len(stages):
+            raise InputError(
+                f"sampling_params_list has {len(entries)} entries for {len(stages)} stage(s); "
+                "it is a list by stage, not by prompt"
+            )
+        for entry in entries:
+            if entry is not None and not isinstance(entry, SamplingParams):
+                raise InputError(f"expected SamplingParams, not {type(entry).__name__}")
+        entries += [None] * (len(stages) - len(entries))
+        return [
+            with_defaults(entry, stage.default_sampling_params)
+            for entry, stage in zip(entries, stages, strict=True)
+        ]
+
+    def _parse(self, prompt: Any, index: int, modalities: Any = None) -> ParsedPrompt:
+        try:
+            parsed = parse_prompt(prompt)
+            wanted = parse_modalities(modalities) or parsed.modalities or self._modalities
+            if missing := set(wanted) - set(self._coordinator.output_types):
+                raise InputError(
+                    f"it asks for {missing.pop()}, but this engine was started for "
+                    f"{' and '.join(self._coordinator.output_types)} only"
+                )
+        except InputError as error:
+            raise InputError(f"prompt {index}: {error}") from None
+        return replace(parsed, modalities=wanted)
+
+    def _abort(self, request_ids: str | Iterable[str]) -> None:
+        self._coordinator.abort_ids(
+            {request_ids} if isinstance(request_ids, str) else {*request_ids}
+        )
+
+    def _start_profile(self, profile_prefix: str | None, stages: Sequence[int] | None) -> None:
+        self._coordinator.profile(True, self._stage_ids(stages))
+        prefix = profile_prefix or time.strftime("%Y%m%d-%H%M%S")
+        self._profile_prefix = re.sub(r"[^\w.-]", "_", prefix)
+
+    def _stop_profile(self, stages: Sequence[int] | None) -> list[Path]:
+        folder, paths = self._log_dir or Path("profiles").absolute(), []
+        traces = self._coordinator.profile(False, self._stage_ids(stages))
+        for (stage_id, replica), trace in traces.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            paths.append(folder / f"{self._profile_prefix}_stage{stage_id}_replica{replica}.json")
+            paths[-1].write_bytes(trace)
+        return paths
+
+    def _stage_ids(self, chosen: Sequence[int] | None) -> list[int]:
+        running = [stage.stage_id for stage in self._stages]
+        if unknown := set(chosen or ()) - set(running):
+            raise InputError(f"there is no stage {unknown.pop()!r}; the stage ids are {running}")
+        return running if chosen is None else sorted(chosen)
+
+
+def new_request_id(index: int) -> str:
+    return f"{index}_{uuid.uuid4()}"
+
+
+def _constructor_keywords() -> list[str]:
+    parameters = inspect.signature(OmniBase).parameters
+    return [name for name in parameters if name != "overrides"]
+
+
+def _make_host(executor: str, ray_address: str | None) -> Host:
+    # Imported here, so that the inline host never loads Ray.
+    if executor == "ray":
+        from ..hosts.ray_host import RayHost
+
+        return RayHost(ray_address)
+    from ..hosts.inline import InlineHost
+
+    return InlineHost()

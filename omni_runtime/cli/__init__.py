@@ -1,0 +1,32 @@
+"""The `omni-runtime` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import ConfigError, EngineDeadError, EngineGenerateError, InputError
+from . import bench, check, generate
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="omni-runtime", description="Run models that see, hear and speak."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("generate", generate), ("bench", bench), ("check", check)):
+        # No abbreviations: a flag added later would break the scripts that use them.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except (ConfigError, InputError, EngineDeadError, EngineGenerateError, OSError) as error:
+        print(f"omni-runtime: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,61 @@
+"""The flags that the commands share."""
+
+import argparse
+import sys
+from typing import Any
+
+import yaml
+
+from ..api.omni import Omni
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not '{text}'")
+    return int(text)
+
+
+def _override(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not '{text}'")
+    try:
+        return key, yaml.safe_load(value)
+    except yaml.YAMLError as error:
+        raise argparse.ArgumentTypeError(f"the value in '{text}' is not YAML") from error
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="hub id or folder (default: the deploy file's)")
+    parser.add_argument(
+        "--set",
+        type=_override,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a deploy key, such as stage_0_max_num_seqs=8; may be repeated",
+    )
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add_config_flags(parser)
+    parser.add_argument("--deploy-config", help="a YAML file, or the name of a bundled one")
+    parser.add_argument(
+        "--modalities",
+        dest="output_modalities",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        metavar="NAMES",
+        help="text, audio or text,audio (default: all that the pipeline makes)",
+    )
+    parser.add_argument("--dtype", help="auto, float32, bfloat16 or float16")
+    parser.add_argument("--executor", choices=("ray", "inline"))
+    parser.add_argument("--ray-address", help="join this Ray cluster (default: an embedded Ray)")
+    parser.add_argument("--stage-init-timeout", type=float, metavar="SECONDS")
+    parser.add_argument("--init-timeout", type=float, metavar="SECONDS")
+    parser.add_argument("--log-stats", action="store_true", help="print each request's timings")
+    parser.add_argument("--log-dir", help="with --log-stats, also write them here")
+
+
+def start_engine(args: argparse.Namespace) -> Omni:
+    print("Starting the stages. A first run downloads their weights.", file=sys.stderr)
+    return Omni.from_cli_args(args, **dict(args.set))

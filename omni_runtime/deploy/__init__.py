@@ -1,0 +1,1 @@
+"""The deploy YAML: reading it, checking it, and placing its stages."""

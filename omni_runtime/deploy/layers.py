@@ -1,0 +1,170 @@
+"""Deploy files and keywords, read into layers of raw values, weakest first."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import omni_deploy_configs
+
+from ..errors import ConfigError, suggest
+from ..hub import model_file
+from .schema import PLATFORMS
+
+FILE_ONLY_KEYS = ("base_config", "stages", "platforms")
+
+_BUNDLED_FOLDER = Path(omni_deploy_configs.__file__).parent
+_STAGE_KEYWORD = re.compile(r"stage_(\d+)_(.+)")
+
+
+@dataclass
+class Layer:
+    file: Path | None
+    """None for the constructor's keywords."""
+    top: dict[str, Any] = field(default_factory=dict)
+    stages: dict[int, dict[str, Any]] = field(default_factory=dict)
+    platform: str | None = None
+
+    def where(self, stage_id: int | None = None, key: str = "") -> str:
+        """The start of an error message about this layer."""
+        if self.file is None:
+            return "keyword arguments" if stage_id is None else f"keyword stage_{stage_id}_{key}"
+        platform = f", platforms.{self.platform}" if self.platform else ""
+        return f"{self.file}{platform}" + ("" if stage_id is None else f", stage {stage_id}")
+
+
+def find_deploy_file(given: str | os.PathLike[str] | None, model: str | None) -> Path:
+    """A path or a bundled file's name; with neither, the bundled file for the model's type."""
+    if given is not None:
+        return _locate(os.fspath(given), Path.cwd())
+    if model is None:
+        return _BUNDLED_FOLDER / omni_deploy_configs.DEFAULT
+    config_file = model_file(model, "config.json")
+    try:
+        model_type = json.loads(config_file.read_bytes())["model_type"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"cannot read a model_type from {config_file}: {error!r}") from error
+    by_type = {
+        name: path for path in _bundled().values() for name in _read(path).get("model_types", ())
+    }
+    if model_type not in by_type:
+        raise ConfigError(
+            f"no bundled deploy file serves the model_type '{model_type}' of '{model}'. "
+            f"Supported: {', '.join(sorted(by_type))}. For another, pass your own deploy_config"
+        )
+    return by_type[model_type]
+
+
+def _bundled() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_BUNDLED_FOLDER.glob("*.yaml"))}
+
+
+def _locate(name: str, folder: Path, child: Path | None = None) -> Path:
+    path, bundled = (folder / Path(name).expanduser()).resolve(), _bundled()
+    stem = name.removesuffix(".yaml")
+    # A file may be named after the bundled one that it builds on.
+    if path.is_file() and not (path == child and stem in bundled):
+        return path
+    if stem in bundled:
+        return bundled[stem]
+    nearby = [other.name for other in path.parent.glob("*.y*ml")]
+    hint = suggest(path.name, [*bundled, *nearby])
+    raise ConfigError(f"'{name}' is neither a file nor a bundled deploy file; {hint}")
+
+
+def file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
+    """The file's ancestors, then the file, each followed by its platform patches."""
+    if path in children:
+        raise ConfigError(f"base_config goes in a circle: {' -> '.join(map(str, children))}")
+    top = _anchored(_read(path), path.parent)
+    base, stages, platforms = (top.pop(key, None) for key in FILE_ONLY_KEYS)
+    layers = []
+    if base is not None:
+        try:
+            parent = _locate(str(base), path.parent, path)
+        except ConfigError as error:
+            raise ConfigError(f"{path}: base_config: {error}") from None
+        layers = file_layers(parent, (*children, path))
+    layers.append(_with_stages(Layer(path, top), stages))
+    if not isinstance(platforms or {}, dict):
+        raise ConfigError(f"{path}: platforms must map cpu or cuda to a patch")
+    for platform, patch in (platforms or {}).items():
+        if platform not in PLATFORMS:
+            hint = suggest(platform, PLATFORMS)
+            raise ConfigError(f"{path}: unknown platform '{platform}'; {hint}")
+        layer = Layer(path, platform=platform)
+        if not isinstance(patch, dict) or set(patch) != {"stages"}:
+            raise ConfigError(f"{layer.where()}: expected the one key 'stages'")
+        layers.append(_with_stages(layer, patch["stages"]))
+    return layers
+
+
+def keyword_layer(keywords: Mapping[str, Any]) -> Layer:
+    layer = Layer(None)
+    for key, value in keywords.items():
+        if value is None:
+            continue
+        value = _anchored(value, Path.cwd())
+        if match := _STAGE_KEYWORD.fullmatch(key):
+            layer.stages.setdefault(int(match[1]), {})[match[2]] = value
+        else:
+            layer.top[key] = value
+    return layer
+
+
+def _with_stages(layer: Layer, entries: Any) -> Layer:
+    if not isinstance(entries or [], list):
+        raise ConfigError(f"{layer.where()}: stages must be a list")
+    for position, entry in enumerate(entries or []):
+        stage_id = entry.get("stage_id") if isinstance(entry, dict) else None
+        if type(stage_id) is not int or stage_id < 0:
+            raise ConfigError(
+                f"{layer.where()}: entry {position} of stages needs a 'stage_id' of 0 or more"
+            )
+        if stage_id in layer.stages:
+            raise ConfigError(f"{layer.where()}: stage_id {stage_id} is listed twice")
+        layer.stages[stage_id] = {key: entry[key] for key in entry if key != "stage_id"}
+    return layer
+
+
+def _anchored(value: Any, folder: Path, key: object = None) -> Any:
+    """Make paths absolute, since a stage's process may have another working directory."""
+    if isinstance(value, dict):
+        return {name: _anchored(item, folder, name) for name, item in value.items()}
+    if isinstance(value, list) and key == "stages":
+        return [_anchored(item, folder) for item in value]
+    if isinstance(value, os.PathLike) or (
+        isinstance(value, str) and key != "stop" and value.startswith(("./", "../", "~/"))
+    ):
+        return str((folder / Path(value).expanduser()).resolve())
+    return value
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML alone would keep the last of two equal keys and say nothing."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"duplicate key '{key.value}'", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = yaml.load(file, _UniqueKeyLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path}: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path}: expected keys such as 'stages' or 'base_config' at the top")
+    return content

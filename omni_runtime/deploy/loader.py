@@ -1,0 +1,207 @@
+"""Merges the layers and validates the result whole, before any weight loads."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ..engine.settings import EngineSettings
+from ..errors import ConfigError, first_problem, suggest
+from ..sampling_params import SamplingParams
+from .layers import FILE_ONLY_KEYS, Layer, file_layers, find_deploy_file, keyword_layer
+from .schema import PLATFORMS, DeployConfig, PipelineKeys, StageConfig, StageKeys, import_stage
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+_STAGE_KEYS = {field.alias or name for name, field in StageKeys.model_fields.items()}
+_SHAREABLE_STAGE_KEYS = {"gpu_memory_utilization", "max_threads", "media_io_kwargs"}
+# Taken from vLLM-Omni's users and without effect: no remote code and no captured graph is run.
+_INERT_KEYS = {"trust_remote_code", "enforce_eager"}
+
+
+class _Values:
+    """Merged values, each remembering where it was set."""
+
+    def __init__(self, where: str) -> None:
+        self.values: dict[str, Any] = {}
+        self._default_where = where
+        self._where: dict[str, str] = {}
+
+    def set(self, key: str, value: Any, where: str) -> None:
+        self.values = _merged(self.values, {key: value})
+        self._where[key] = where
+
+    def error(self, key: str, message: str) -> ConfigError:
+        return ConfigError(f"{self._where.get(key, self._default_where)}: {message}")
+
+    def validate(self, model: type[_Model]) -> _Model:
+        try:
+            return model.model_validate(self.values)
+        except ValidationError as error:
+            raise self.error(*first_problem(error, model)) from None
+
+
+def _merged(base: Any, patch: Any) -> Any:
+    """Mappings merge key by key, null clears a key, and anything else replaces."""
+    if isinstance(patch, SamplingParams):
+        patch = patch.model_dump(exclude_unset=True)
+    if not isinstance(patch, Mapping):
+        return patch
+    merged = dict(base) if isinstance(base, Mapping) else {}
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = _merged(merged.get(key), value)
+    return merged
+
+
+def load_deploy_config(
+    deploy_config: str | os.PathLike[str] | None,
+    keywords: Mapping[str, Any] | None = None,
+    other_keywords: Iterable[str] = (),
+) -> DeployConfig:
+    """`other_keywords` are the caller's own, offered as spellings for an unknown one."""
+    overrides = keyword_layer(keywords or {})
+    model = overrides.top.get("model")
+    if isinstance(model, str) and Path(model).is_dir():
+        overrides.top["model"] = model = str(Path(model).resolve())
+    path = find_deploy_file(deploy_config, model)
+    layers = [*file_layers(path), overrides]
+    folders = list(dict.fromkeys(str(layer.file.parent) for layer in layers if layer.file))
+    sys.path += [folder for folder in folders if folder not in sys.path]
+
+    top = _Values(str(path))
+    for layer in layers:
+        for key in layer.top.keys() & PipelineKeys.model_fields.keys():
+            top.set(key, layer.top[key], layer.where())
+    pipeline = top.validate(PipelineKeys)
+
+    stages: list[StageConfig] = []
+    for stage_id in _stage_ids(path, layers):
+        stages.append(_resolve_stage(stage_id, layers, pipeline, stages))
+    _check_top_keys(layers, stages, other_keywords)
+    config = DeployConfig(path, pipeline, stages, folders)
+    _check_graph(config)
+    return config
+
+
+def _stage_ids(path: Path, layers: list[Layer]) -> list[int]:
+    ids = sorted({i for layer in layers if layer.file and not layer.platform for i in layer.stages})
+    if not ids:
+        unknown = [key for key in layers[0].top if key not in PipelineKeys.model_fields]
+        hint = (
+            f" (unknown key '{unknown[0]}'; {suggest(unknown[0], FILE_ONLY_KEYS)})"
+            if unknown
+            else ""
+        )
+        raise ConfigError(f"{path}: it has no 'stages' and no 'base_config'{hint}")
+    if ids != list(range(len(ids))):
+        raise ConfigError(f"{path}: stage_id must count up from 0 without gaps, not {ids}")
+    for layer in layers:
+        for stage_id, keys in layer.stages.items():
+            if stage_id not in ids:
+                where = layer.where(stage_id, next(iter(keys), ""))
+                raise ConfigError(f"{where}: there is no such stage; the stage ids are {ids}")
+    return ids
+
+
+def _resolve_stage(
+    stage_id: int, layers: list[Layer], pipeline: PipelineKeys, earlier: list[StageConfig]
+) -> StageConfig:
+    declaring = next(layer for layer in layers if stage_id in layer.stages)
+    common = _Values(declaring.where(stage_id))
+    common.values = {"stage_id": stage_id, "name": f"stage{stage_id}", "model": pipeline.model}
+    if earlier:
+        common.values["input"] = stage_id - 1
+    _apply(common, stage_id, layers, _STAGE_KEYS, _SHAREABLE_STAGE_KEYS, None)
+    if stage_id == 0 and "model" in layers[-1].top and "model" not in layers[-1].stages.get(0, {}):
+        common.values["model"] = pipeline.model  # The caller's `model` beats a file's for stage 0.
+    if "class" not in common.values:
+        _check_stage_keys(stage_id, [declaring], set(), only_near="class")
+    keys = common.validate(StageKeys)
+    if keys.input not in ([stage.stage_id for stage in earlier] or [None]):
+        raise common.error("input", "input must be the stage_id of an earlier stage")
+    try:
+        settings_model = import_stage(keys.class_path).Settings
+    except ConfigError as error:
+        raise common.error("class", f"class: {error}") from error.__cause__
+
+    own_keys = set(settings_model.model_fields)
+    # An overlay that swaps the class is not held to the keys of the class that it replaces.
+    chosen = max(i for i, layer in enumerate(layers) if "class" in layer.stages.get(stage_id, {}))
+    _check_stage_keys(stage_id, layers[chosen:], own_keys)
+    settings = {}
+    for platform in PLATFORMS:
+        own = _Values(declaring.where(stage_id))
+        _apply(own, stage_id, layers, own_keys, own_keys, platform)
+        settings[platform] = own.validate(settings_model).model_dump()
+    return StageConfig.model_construct(**dict(keys), settings=settings)
+
+
+def _apply(
+    target: _Values,
+    stage_id: int,
+    layers: list[Layer],
+    keys: set[str],
+    shared_keys: set[str],
+    platform: str | None,
+) -> None:
+    for layer in layers:
+        if layer.platform in (None, platform):
+            for key, value in layer.top.items():
+                if key in shared_keys:
+                    target.set(key, value, layer.where())
+            for key, value in layer.stages.get(stage_id, {}).items():
+                if key in keys:
+                    target.set(key, value, layer.where(stage_id, key))
+
+
+def _check_stage_keys(
+    stage_id: int, layers: list[Layer], own_keys: set[str], only_near: str = ""
+) -> None:
+    for layer in layers:
+        valid = own_keys | _INERT_KEYS | (set() if layer.platform else _STAGE_KEYS)
+        for key in layer.stages.get(stage_id, {}):
+            if key in valid:
+                continue
+            where, hint = layer.where(stage_id, key), suggest(key, valid)
+            if key in _STAGE_KEYS:
+                raise ConfigError(f"{where}: '{key}' cannot depend on the platform")
+            if not only_near or f"'{only_near}'" in hint:
+                raise ConfigError(f"{where}: unknown key '{key}'; {hint}")
+
+
+def _check_top_keys(layers: list[Layer], stages: list[StageConfig], others: Iterable[str]) -> None:
+    valid = {*PipelineKeys.model_fields, *EngineSettings.model_fields}
+    valid |= _SHAREABLE_STAGE_KEYS | _INERT_KEYS
+    valid.update(*(stage.settings["cpu"] for stage in stages))
+    for layer in layers:
+        for key in layer.top:
+            if key in valid:
+                continue
+            if key in _STAGE_KEYS:
+                hint = "set it on a stage" if layer.file else f"set it as stage_<id>_{key}"
+            else:
+                hint = suggest(key, [*valid, *(FILE_ONLY_KEYS if layer.file else others)])
+            raise ConfigError(f"{layer.where()}: unknown key '{key}'; {hint}")
+
+
+def _check_graph(config: DeployConfig) -> None:
+    if not config.output_types:
+        raise ConfigError(f"{config.path}: no stage has a final_output_type (text or audio)")
+    names = [stage.name for stage in config.stages]
+    for key, values in (("name", names), ("final_output_type", config.output_types)):
+        for value in values:
+            if values.count(value) > 1:
+                raise ConfigError(f"{config.path}: two stages have the {key} '{value}'")
+    used = {stage.stage_id for stage in config.stages_for(config.output_types)}
+    for stage in config.stages:
+        if stage.stage_id not in used:
+            raise ConfigError(
+                f"{config.path}, stage {stage.stage_id}: nothing reads its output; "
+                "give it a final_output_type, or name it as another stage's input"
+            )

@@ -1,0 +1,117 @@
+"""Which process runs each stage, and on which card."""
+
+import logging
+from dataclasses import dataclass, field
+
+from ..errors import ConfigError
+from .schema import DeployConfig, StageConfig
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_CARD_SHARE = 0.9
+
+
+@dataclass
+class WorkerPlan:
+    """One process: a replica of one stage, or of the stages that name the same `process`."""
+
+    stages: list[StageConfig]
+    replica: int
+    gpu: int | None = None
+    memory_shares: dict[int, float] = field(default_factory=dict)
+    """By stage id, for the stages that run on the card."""
+
+    @property
+    def name(self) -> str:
+        names = "+".join(stage.name for stage in self.stages)
+        return f"{names}[{self.replica}]" if self.stages[0].num_replicas > 1 else names
+
+    @property
+    def gpu_stages(self) -> list[StageConfig]:
+        return [stage for stage in self.stages if stage.devices != "cpu"]
+
+    def device_of(self, stage: StageConfig) -> str:
+        return f"cuda:{self.gpu}" if stage.stage_id in self.memory_shares else "cpu"
+
+
+def plan_workers(
+    config: DeployConfig, stages: list[StageConfig], num_gpus: int
+) -> list[WorkerPlan]:
+    """Place `stages` on a machine or cluster with `num_gpus` cards."""
+    try:
+        workers = [worker for group in _process_groups(stages) for worker in _replicas(group)]
+        if num_gpus:
+            _assign_cards(workers, num_gpus)
+            for card in range(num_gpus):
+                _share_memory(card, [worker for worker in workers if worker.gpu == card])
+        else:
+            for worker in workers:
+                if worker.gpu is not None:
+                    logger.warning("There is no GPU, so %s runs on the CPU", worker.name)
+                worker.gpu = None
+    except ConfigError as error:
+        raise ConfigError(f"{config.path}: {error}") from None
+    return workers
+
+
+def _process_groups(stages: list[StageConfig]) -> list[list[StageConfig]]:
+    groups: dict[str | int, list[StageConfig]] = {}
+    for stage in stages:
+        groups.setdefault(stage.process or stage.stage_id, []).append(stage)
+    return list(groups.values())
+
+
+def _replicas(group: list[StageConfig]) -> list[WorkerPlan]:
+    clash = f"the stages of process '{group[0].process}' have different"
+    if len({stage.num_replicas for stage in group}) > 1:
+        raise ConfigError(f"{clash} num_replicas")
+    named = {_named_cards(stage) for stage in group} - {()}
+    if len(named) > 1:
+        raise ConfigError(f"{clash} devices, but a process has one GPU")
+    cards = named.pop() if named else (None,) * group[0].num_replicas
+    return [WorkerPlan(group, replica, card) for replica, card in enumerate(cards)]
+
+
+def _named_cards(stage: StageConfig) -> tuple[int, ...]:
+    if isinstance(stage.devices, str):
+        return ()
+    if len(stage.devices) == 1:
+        return tuple(stage.devices[0] + replica for replica in range(stage.num_replicas))
+    if len(stage.devices) != stage.num_replicas:
+        raise ConfigError(
+            f"devices lists {len(stage.devices)} GPUs for {stage.num_replicas} replica(s) of "
+            f"'{stage.name}'; a replica runs on one GPU"
+        )
+    return tuple(stage.devices)
+
+
+def _assign_cards(workers: list[WorkerPlan], num_gpus: int) -> None:
+    load = [0] * num_gpus
+    for worker in workers:
+        if worker.gpu is not None:
+            if worker.gpu >= num_gpus:
+                raise ConfigError(
+                    f"devices puts '{worker.name}' on GPU {worker.gpu}, but only {num_gpus} "
+                    f"GPU(s) are visible, numbered from 0. Use 'devices: auto' to share them"
+                )
+            load[worker.gpu] += 1
+    for worker in workers:
+        if worker.gpu is None and worker.gpu_stages:
+            # Sharing starts from the last card, which leaves the first stage, the largest, alone.
+            worker.gpu = min(range(num_gpus), key=lambda i: (load[i], -i if load[i] else i))
+            load[worker.gpu] += 1
+
+
+def _share_memory(card: int, workers: list[WorkerPlan]) -> None:
+    tenants = [(worker, stage) for worker in workers for stage in worker.gpu_stages]
+    claimed = sum(stage.gpu_memory_utilization or 0 for _, stage in tenants)
+    unstated = sum(stage.gpu_memory_utilization is None for _, stage in tenants)
+    spare = _DEFAULT_CARD_SHARE - claimed
+    if claimed > 1 + 1e-9 or (unstated and spare < 0.01):
+        shares = ", ".join(f"{s.name} {s.gpu_memory_utilization or 'unset'}" for _, s in tenants)
+        raise ConfigError(
+            f"GPU {card} cannot hold its stages: their gpu_memory_utilization ({shares}) adds up "
+            f"to {claimed:.2f}" + (", which leaves nothing for the unset" if unstated else "")
+        )
+    for worker, stage in tenants:
+        worker.memory_shares[stage.stage_id] = stage.gpu_memory_utilization or spare / unstated

@@ -1,0 +1,115 @@
+"""The keys of a deploy file that the runtime itself reads."""
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+
+from ..errors import ConfigError, suggest
+from ..media.video import DEFAULT_NUM_FRAMES
+from ..sampling_params import SamplingParams
+from ..stage import Stage
+
+PLATFORMS = ("cpu", "cuda")
+
+
+class _Keys(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class PipelineKeys(_Keys):
+    version: Literal[1] = 1
+    model: str | None = None
+    model_types: list[str] = []
+    async_chunk: bool = True
+    shm_threshold_bytes: NonNegativeInt = 65536
+
+
+class _VideoReading(_Keys):
+    num_frames: PositiveInt = DEFAULT_NUM_FRAMES
+
+
+class _MediaReading(_Keys):
+    video: _VideoReading = _VideoReading()
+
+
+class StageKeys(_Keys):
+    stage_id: NonNegativeInt
+    name: str = Field(pattern=r"^[\w.-]+$")
+    class_path: str = Field(alias="class")
+    model: str | None = None
+    input: NonNegativeInt | None = None
+    final_output_type: Literal["text", "audio"] | None = None
+    devices: Literal["auto", "cpu"] | list[NonNegativeInt] = "auto"
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    max_threads: PositiveInt | None = None
+    num_replicas: PositiveInt = 1
+    process: str | None = Field(default=None, coerce_numbers_to_str=True)
+    env: dict[str, str | int | float] = {}
+    media_io_kwargs: _MediaReading = _MediaReading()
+    default_sampling_params: SamplingParams = SamplingParams()
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _card_ids(cls, value: Any) -> Any:
+        if value in ("auto", "cpu"):
+            return value
+        ids = value if isinstance(value, list | tuple) else str(value).split(",")
+        if not ids or not all(str(card).strip().isdecimal() for card in ids):
+            raise ValueError(f'expected auto, cpu or GPU ids such as "0" or "0,1", not {value!r}')
+        return [int(card) for card in ids]
+
+
+class StageConfig(StageKeys):
+    """A stage with every overlay and keyword applied."""
+
+    settings: dict[str, dict[str, Any]]
+    """The stage class's own keys, for each platform."""
+
+
+@dataclass(frozen=True)
+class DeployConfig:
+    path: Path
+    pipeline: PipelineKeys
+    stages: list[StageConfig]
+    import_folders: list[str]
+    """The folders of the deploy files, where a user's own stage modules may lie."""
+
+    def stages_for(self, output_types: list[str]) -> list[StageConfig]:
+        """The stages that make these outputs, and those that feed them."""
+        needed: set[int | None] = set()
+        for stage in reversed(self.stages):
+            if stage.final_output_type in output_types or stage.stage_id in needed:
+                needed |= {stage.stage_id, stage.input}
+        return [stage for stage in self.stages if stage.stage_id in needed]
+
+    @property
+    def output_types(self) -> list[str]:
+        return [stage.final_output_type for stage in self.stages if stage.final_output_type]
+
+
+def import_stage(class_path: str) -> type[Stage]:
+    """The class that `package.module:Class` or `package.module.Class` names."""
+    module_name, _, class_name = class_path.rpartition(":" if ":" in class_path else ".")
+    if not module_name:
+        raise ConfigError(f"expected an import path like 'module:Class', not '{class_path}'")
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:  # Importing runs the user's own code.
+        raise ConfigError(
+            f"cannot import '{module_name}': {type(error).__name__}: {error}"
+        ) from error
+    stages = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Stage) and value is not Stage
+    }
+    if class_name not in stages:
+        raise ConfigError(
+            f"'{module_name}' has no Stage subclass '{class_name}'; {suggest(class_name, stages)}"
+        )
+    if missing := sorted(stages[class_name].__abstractmethods__):
+        raise ConfigError(f"'{class_path}' does not define {', '.join(missing)}")
+    return stages[class_name]

@@ -1,0 +1,1 @@
+"""The autoregressive engine that serves every thinker and token talker."""

@@ -1,0 +1,210 @@
+"""Continuous batching: each step schedules, runs one packed forward pass, and samples."""
+
+import logging
+from dataclasses import dataclass, field
+
+import psutil
+import torch
+
+from ..errors import ConfigError, InputError
+from ..stage import Logprob
+from .attention import PagedAttention, packing_order
+from .decoder import Decoder
+from .sampler import sample, top_logprobs
+from .scheduler import Scheduler, Slice
+from .sequence import Sequence
+from .settings import EngineSettings
+
+logger = logging.getLogger(__name__)
+
+_CPU_CACHE_SHARE = 0.25  # Of the memory that is available once the weights are loaded.
+_GPU_CACHE_SHARE = 0.8  # Of what the weights leave of the stage's share; activations need the rest.
+
+
+@dataclass
+class StepResult:
+    """What one step did for one request."""
+
+    request_id: str
+    token_id: int | None = None
+    """None while the prompt is still being read."""
+    logprobs: dict[int, Logprob] | None = None
+    prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    """For the prompt's next tokens, starting from its second."""
+    hidden: torch.Tensor | None = None
+    """Final hidden states of the positions computed for the first time, if asked for."""
+    finish_reason: str | None = None
+
+
+class Engine:
+    def __init__(
+        self, decoder: Decoder, settings: EngineSettings, gpu_memory_utilization: float = 0.9
+    ) -> None:
+        self.decoder = decoder
+        config = decoder.config
+        context = min(settings.max_model_len or config.context_length, config.context_length)
+        page_shape = (settings.page_size, 2 * config.num_kv_heads, config.head_dim)
+        page_bytes = config.num_layers * torch.Size(page_shape).numel() * decoder.dtype.itemsize
+        budget = settings.kv_cache_memory_bytes or _spare_bytes(decoder, gpu_memory_utilization)
+        useful_pages = settings.max_num_seqs * -(-context // settings.page_size)
+        num_pages = min(budget // page_bytes, useful_pages)
+        if num_pages < 1:
+            raise ConfigError(
+                f"the KV cache gets {max(budget, 0)} bytes, but one page takes {page_bytes}; "
+                "raise kv_cache_memory_bytes or gpu_memory_utilization"
+            )
+        self.max_model_len = min(context, num_pages * settings.page_size)
+        if self.max_model_len < context:
+            logger.warning("The KV cache limits the context to %d tokens", self.max_model_len)
+        self._cache = torch.empty(
+            (config.num_layers, num_pages, *page_shape), dtype=decoder.dtype, device=decoder.device
+        )
+        self.scheduler = Scheduler(
+            num_pages, settings.page_size, settings.max_num_seqs, settings.max_num_batched_tokens
+        )
+        self._sequences: dict[str, Sequence] = {}
+
+    def check_length(self, prompt_length: int) -> None:
+        if prompt_length >= self.max_model_len:
+            raise InputError(
+                f"the prompt takes {prompt_length} tokens, which leaves no room for a reply "
+                f"in a context of {self.max_model_len}"
+            )
+
+    def check_token_ids(self, name: str, token_ids: list[int]) -> None:
+        size = self.decoder.config.vocab_size
+        for token in token_ids:
+            if not 0 <= token < size:
+                raise InputError(f"{name} holds {token}, outside the vocabulary of {size} tokens")
+
+    def add(self, sequence: Sequence) -> None:
+        params = sequence.sampling
+        self._check_prompt(len(sequence.token_ids), sequence.token_ids, sequence.prompt_complete)
+        self.check_token_ids("stop_token_ids", params.stop_token_ids)
+        self.check_token_ids("allowed_token_ids", params.allowed_token_ids or [])
+        self.check_token_ids("logit_bias", list(params.logit_bias or ()))
+        self._sequences[sequence.request_id] = sequence
+        self.scheduler.add(sequence)
+
+    def extend(
+        self,
+        request_id: str,
+        token_ids: list[int],
+        embeddings: torch.Tensor | None = None,
+        *,
+        last: bool,
+    ) -> None:
+        """Add the next piece of a prompt. `embeddings`, one row per token, replace the tokens'."""
+        sequence = self._sequences[request_id]
+        start = len(sequence.token_ids)
+        self._check_prompt(start + len(token_ids), token_ids, last)
+        if embeddings is not None:
+            sequence.embeddings.append((start, embeddings))
+        sequence.token_ids += token_ids
+        sequence.prompt_complete = last
+        if last and not sequence.num_uncached:
+            sequence.num_cached -= 1  # The last position runs again, this time for its logits.
+
+    def _check_prompt(self, length: int, new_token_ids: list[int], complete: bool) -> None:
+        if complete and not length:
+            raise InputError("the prompt is empty")
+        self.check_length(length)
+        self.check_token_ids("the prompt", new_token_ids)
+
+    def drop(self, request_id: str) -> None:
+        if sequence := self._sequences.pop(request_id, None):
+            self.scheduler.remove(sequence)
+
+    def has_work(self) -> bool:
+        return self.scheduler.has_work()
+
+    @torch.inference_mode()
+    def step(self) -> list[StepResult]:
+        slices = packing_order(self.scheduler.schedule())
+        if not slices:
+            return []
+        positions = [position for piece in slices for position in range(piece.start, piece.end)]
+        hidden = self.decoder.forward(
+            self._embed(slices),
+            torch.tensor(positions, device=self.decoder.device),
+            PagedAttention(self._cache, slices),
+        )
+        results: list[StepResult] = []
+        ready: list[tuple[Sequence, StepResult]] = []
+        last_rows, row = [], 0
+        for piece in slices:
+            sequence = piece.sequence
+            results.append(self._record(piece, hidden[row : row + piece.length]))
+            row += piece.length
+            if sequence.prompt_complete and not sequence.num_uncached:
+                ready.append((sequence, results[-1]))
+                last_rows.append(row - 1)
+        if ready:
+            self._sample(self.decoder.logits(hidden[last_rows]), ready)
+        return results
+
+    def _embed(self, slices: list[Slice]) -> torch.Tensor:
+        ids = [token for p in slices for token in p.sequence.token_ids[p.start : p.end]]
+        rows = self.decoder.embed(torch.tensor(ids, device=self.decoder.device))
+        row = 0
+        for piece in slices:
+            shift = row - piece.start
+            for position, given in piece.sequence.embeddings:
+                start, end = max(position, piece.start), min(position + len(given), piece.end)
+                if start < end:
+                    rows[start + shift : end + shift] = given[start - position : end - position]
+            row += piece.length
+        return rows
+
+    def _record(self, piece: Slice, hidden: torch.Tensor) -> StepResult:
+        sequence, result = piece.sequence, StepResult(piece.sequence.request_id)
+        sequence.num_cached = piece.end
+        first_new = sequence.num_reported
+        if piece.end <= first_new:
+            return result
+        sequence.num_reported = piece.end
+        count = sequence.sampling.prompt_logprobs
+        if sequence.return_hidden:
+            result.hidden = hidden[first_new - piece.start :].clone()
+        if count is not None and not sequence.num_sampled:
+            targets = sequence.token_ids[first_new + 1 : piece.end + 1]
+            scores = self.decoder.logits(hidden[first_new - piece.start :]).log_softmax(1)
+            result.prompt_logprobs = [
+                top_logprobs(scores[index], token, count) for index, token in enumerate(targets)
+            ]
+        return result
+
+    def _sample(self, logits: torch.Tensor, ready: list[tuple[Sequence, StepResult]]) -> None:
+        sequences = [sequence for sequence, _ in ready]
+        # Taken first: log-probabilities are the model's own, before penalties and temperature.
+        raw = {
+            index: logits[index].log_softmax(0)
+            for index, sequence in enumerate(sequences)
+            if sequence.sampling.logprobs is not None
+        }
+        for index, token in enumerate(sample(logits, sequences)):
+            sequence, result = ready[index]
+            params = sequence.sampling
+            sequence.token_ids.append(token)
+            sequence.num_sampled += 1
+            result.token_id = token
+            if params.logprobs is not None:
+                result.logprobs = top_logprobs(raw[index], token, params.logprobs)
+            if token in sequence.stop_token_ids:
+                result.finish_reason = "stop"
+            elif (
+                sequence.num_sampled == params.max_tokens
+                or len(sequence.token_ids) == self.max_model_len
+            ):
+                result.finish_reason = "length"
+            if result.finish_reason:
+                self.drop(sequence.request_id)
+
+
+def _spare_bytes(decoder: Decoder, gpu_memory_utilization: float) -> int:
+    if decoder.device.type != "cuda":
+        return int(_CPU_CACHE_SHARE * psutil.virtual_memory().available)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(decoder.device)
+    allowed = gpu_memory_utilization * total - torch.cuda.memory_allocated(decoder.device)
+    return int(_GPU_CACHE_SHARE * min(allowed, free))

@@ -1,0 +1,24 @@
+"""The deploy keys of every stage that runs on the engine."""
+
+from typing import Any, Literal
+
+from pydantic import PositiveInt, field_validator
+
+from ..stage import StageSettings
+
+_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+
+
+class EngineSettings(StageSettings):
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    max_model_len: PositiveInt | None = None
+    max_num_seqs: PositiveInt = 32
+    max_num_batched_tokens: PositiveInt = 2048
+    kv_cache_memory_bytes: PositiveInt | None = None
+    page_size: PositiveInt = 16
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _dtype_name(cls, value: Any) -> str:
+        name = str(value).removeprefix("torch.")
+        return _DTYPE_ALIASES.get(name, name)

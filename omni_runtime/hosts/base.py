@@ -1,0 +1,72 @@
+"""What the coordinator needs of a host."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ..deploy.placement import WorkerPlan
+from ..deploy.schema import DeployConfig
+from ..errors import EngineDeadError
+from .messages import Address, Message
+
+
+class Listener(Protocol):
+    def on_messages(self, messages: list[Message]) -> None: ...
+
+    def on_death(self, addresses: list[Address], cause: str) -> None: ...
+
+
+@dataclass
+class StartClock:
+    """Stages load side by side, so each has the shorter of the two limits."""
+
+    stage_init_timeout: float
+    init_timeout: float
+    _began: float = field(default_factory=time.monotonic)
+
+    def wait(self, still_loading: Callable[[], list[str]]) -> None:
+        """Poll `still_loading`, which should block briefly, until it names no worker."""
+        deadline, name, limit = min(
+            (
+                time.monotonic() + self.stage_init_timeout,
+                "stage_init_timeout",
+                self.stage_init_timeout,
+            ),
+            (self._began + self.init_timeout, "init_timeout", self.init_timeout),
+        )
+        while names := still_loading():
+            if time.monotonic() > deadline:
+                raise EngineDeadError(
+                    f"{', '.join(names)} did not start within {name} ({limit:g} s). "
+                    "A first download may need a higher one"
+                )
+
+
+class Host(ABC):
+    @abstractmethod
+    def count_gpus(self) -> int: ...
+
+    @abstractmethod
+    def start(
+        self, config: DeployConfig, plans: list[WorkerPlan], listener: Listener, clock: StartClock
+    ) -> None:
+        """Return once every stage is loaded. After an error, `close` must still be called."""
+
+    @abstractmethod
+    def send(self, address: Address, messages: list[Message]) -> None: ...
+
+    @abstractmethod
+    def status(self) -> dict[Address, dict[str, Any]]:
+        """Each replica's pid, node_id, running, waiting, bytes_inline and bytes_shared."""
+
+    @abstractmethod
+    def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, bytes]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def addresses_of(plan: WorkerPlan) -> list[Address]:
+    return [(stage.stage_id, plan.replica) for stage in plan.stages]

@@ -1,0 +1,112 @@
+"""The one place that starts or joins Ray."""
+
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants, services
+
+from ..errors import ConfigError
+
+_MIN_STORE_BYTES, _MAX_STORE_BYTES = 80 * 2**20, 2 * 2**30
+_LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "[::1]")
+
+_lock = threading.RLock()
+_holders = 0
+_address: str | None = None
+_owned = ExitStack()
+
+
+@contextmanager
+def ray_session(address: str | None = None, *, num_gpus: int | None = None) -> Iterator[None]:
+    """Hold a Ray connection: the one that is open, the cluster at `address`, or an embedded Ray.
+
+    The last holder to leave closes it, unless the user opened it. `num_gpus` declares cards
+    to an embedded Ray in place of those it detects.
+    """
+    global _holders, _address
+    address = None if address == "local" else address
+    with _lock:
+        if not ray.is_initialized():
+            _owned.close()
+            _owned.enter_context(_connection(address, num_gpus))
+            _address = address
+        elif address not in (None, "auto", _address, ray.get_runtime_context().gcs_address):
+            raise ConfigError(
+                f"ray_address is '{address}', but this process is already connected to "
+                f"the Ray at {ray.get_runtime_context().gcs_address}"
+            )
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _owned.close()
+
+
+@contextmanager
+def _connection(address: str | None, num_gpus: int | None) -> Iterator[None]:
+    """Ray reads its switches at import, so each is set in the environment, for its child
+    processes, and on its constant, for this one. `patch` raises if Ray drops a name.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(_environment("RAY_USAGE_STATS_ENABLED", "0"))
+        # Under `uv run`, Ray would upload the working directory and install it again per worker.
+        stack.enter_context(_environment("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0"))
+        stack.enter_context(
+            mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+        )
+        if address is None or address.rpartition(":")[0] in _LOOPBACK_HOSTS:
+            # Despite its name, this is what keeps Ray on loopback, on Linux too.
+            stack.enter_context(_environment("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"))
+            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # The dashboard process starts even when it is switched off, and probes cloud metadata
+        # services before it reads the opt-out. No setting prevents that.
+        stack.enter_context(mock.patch.object(services, "start_api_server", _no_dashboard))
+        embedded = {
+            "include_dashboard": False,
+            "object_store_memory": _store_bytes(),
+            "num_gpus": num_gpus,
+        }
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(
+                address or "local", logging_level=logging.ERROR, **({} if address else embedded)
+            )
+        except (ConnectionError, ValueError) as error:
+            action = f"join the Ray cluster at '{address}'" if address else "start Ray"
+            raise ConfigError(f"cannot {action}: {error}") from error
+        yield
+
+
+def _no_dashboard(*_args: object, **_kwargs: object) -> tuple[None, None]:
+    return None, None
+
+
+@contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
+
+
+def _store_bytes() -> int:
+    room = psutil.virtual_memory().available // 4
+    if Path("/dev/shm").is_dir():
+        room = min(room, shutil.disk_usage("/dev/shm").free // 2)
+    return max(_MIN_STORE_BYTES, min(room, _MAX_STORE_BYTES))

@@ -1,0 +1,42 @@
+"""Model files, from a folder or from the Hugging Face hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .errors import ConfigError
+
+
+def model_folder(model: str, patterns: list[str]) -> Path:
+    """The folder of `model`, after downloading those of its files that match `patterns`."""
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(model):
+        return Path(snapshot_download(model, allow_patterns=patterns))
+
+
+def model_file(model: str, name: str) -> Path:
+    """One file of `model`."""
+    if Path(model).is_dir():
+        if not (Path(model) / name).is_file():
+            raise ConfigError(f"the folder '{model}' has no {name}")
+        return Path(model) / name
+    from huggingface_hub import hf_hub_download
+
+    with _hub_errors(model):
+        return Path(hf_hub_download(model, name))
+
+
+@contextmanager
+def _hub_errors(model: str) -> Iterator[None]:
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        yield
+    except (OSError, ValueError, EntryNotFoundError) as error:
+        cause = " ".join(str(error).split())
+        raise ConfigError(
+            f"'{model}' is not a folder, and could not be fetched from the hub: {cause}"
+        ) from error

@@ -1,0 +1,202 @@
+"""The prompt forms that callers write, read into the one form that the first stage takes."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError, suggest
+from .media import load_audio, load_image, load_video
+from .media.audio import is_audio_pair
+from .media.sources import decode_base64
+from .media.video import is_video_pair
+
+MEDIA_KINDS = ("image", "audio", "video")
+OUTPUT_TYPES = ("text", "audio")
+
+_FORMS = ("messages", "prompt", "prompt_token_ids")
+_KEYS = (*_FORMS, "multi_modal_data", "mm_processor_kwargs", "modalities", "voice")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_PART_TYPES = ("text", *MEDIA_KINDS, "image_url", "audio_url", "video_url", "input_audio")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Exactly one of `messages`, `text` and `token_ids` is set."""
+
+    messages: list[dict[str, Any]] | None = None
+    """Each has a role and a list of parts: `{"type": "text", "text": ...}` or `{"type": kind}`."""
+    text: str | None = None
+    token_ids: list[int] | None = None
+    bare: bool = False
+    """The text came as a bare string: it is one user turn, unless it holds chat markers."""
+    media: dict[str, list[Any]] = field(default_factory=dict)
+    """By kind, in order: RGB arrays for "image", `Audio` for "audio", `Video` for "video"."""
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ParsedPrompt:
+    """A checked prompt, whose media are still as the caller gave them."""
+
+    prompt: Prompt
+    modalities: list[str] | None = None
+    voice: str | None = None
+
+
+def parse_prompt(given: Any) -> ParsedPrompt:
+    if isinstance(given, str):
+        return ParsedPrompt(Prompt(text=_text(given, "the prompt"), bare=True))
+    if not isinstance(given, Mapping):
+        raise InputError(f"a prompt is a string or a dict, not {type(given).__name__}")
+    values = {key: value for key, value in given.items() if value is not None}
+    for key in values:
+        if key not in _KEYS:
+            raise InputError(f"unknown key '{key}'; {suggest(key, _KEYS)}")
+    if sum(form in values for form in _FORMS) != 1:
+        raise InputError("give exactly one of 'messages', 'prompt' and 'prompt_token_ids'")
+    media = _media_by_kind(_mapping(values, "multi_modal_data"))
+    if "messages" in values:
+        if media:
+            raise InputError("with 'messages', media go in the parts, not in 'multi_modal_data'")
+        prompt = Prompt(messages=_messages(values["messages"], media))
+    elif "prompt" in values:
+        prompt = Prompt(text=_text(values["prompt"], "'prompt'"))
+    else:
+        prompt = Prompt(token_ids=_token_ids(values["prompt_token_ids"]))
+    return ParsedPrompt(
+        replace(prompt, media=media, processor_kwargs=_mapping(values, "mm_processor_kwargs")),
+        parse_modalities(values.get("modalities")),
+        _voice(values.get("voice")),
+    )
+
+
+def parse_modalities(given: Any) -> list[str] | None:
+    if given is None:
+        return None
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple | set) or not names:
+        raise InputError(f"modalities must list 'text', 'audio' or both, not {given!r}")
+    for name in names:
+        if name not in OUTPUT_TYPES:
+            raise InputError(f"unknown output modality '{name}'; {suggest(name, OUTPUT_TYPES)}")
+    return list(dict.fromkeys(names))
+
+
+def decode_media(prompt: Prompt, num_frames: int) -> Prompt:
+    """Read and decode the prompt's media. This is slow: keep it off latency-critical threads."""
+    loaders: dict[str, Callable[[Any], Any]] = {
+        "image": load_image,
+        "audio": load_audio,
+        "video": partial(load_video, num_frames=num_frames),
+    }
+    decoded: dict[str, list[Any]] = {kind: [] for kind in prompt.media}
+    for kind, sources in prompt.media.items():
+        for index, source in enumerate(sources):
+            try:
+                decoded[kind].append(loaders[kind](source))
+            except InputError as error:
+                raise InputError(f"{kind} {index}: {error}") from error
+    return replace(prompt, media=decoded)
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a string, not {type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} is not valid Unicode at character {error.start}") from None
+    return value
+
+
+def _mapping(values: dict[str, Any], key: str) -> dict[str, Any]:
+    value = values.get(key, {})
+    if not isinstance(value, Mapping):
+        raise InputError(f"'{key}' must be a dict, not {type(value).__name__}")
+    return dict(value)
+
+
+def _token_ids(value: Any) -> list[int]:
+    try:
+        return [operator.index(token) for token in value]
+    except TypeError:
+        raise InputError("'prompt_token_ids' must be a list of integers") from None
+
+
+def _voice(value: Any) -> str | None:
+    if value is None:
+        return None
+    voice = _text(os.fspath(value) if isinstance(value, os.PathLike) else value, "'voice'")
+    # A stage's process may have another working directory.
+    return str(Path(voice).absolute()) if os.path.isfile(voice) else voice  # noqa: PTH113
+
+
+def _media_by_kind(data: dict[str, Any]) -> dict[str, list[Any]]:
+    media = {}
+    for kind, value in data.items():
+        if kind not in MEDIA_KINDS:
+            raise InputError(f"unknown media kind '{kind}'; {suggest(kind, MEDIA_KINDS)}")
+        if items := [] if value is None else list(value) if _is_several(kind, value) else [value]:
+            media[kind] = items
+    return media
+
+
+def _is_several(kind: str, value: Any) -> bool:
+    """Whether a value lists items, as some single items are themselves lists or pairs."""
+    if not isinstance(value, list | tuple):
+        return False
+    if not value or kind == "image":
+        return True
+    if kind == "audio":
+        return not is_audio_pair(value) and not isinstance(value[0], float)
+    is_frame = hasattr(value[0], "getpixel") or getattr(value[0], "ndim", None) == 3
+    return not is_video_pair(value) and not is_frame
+
+
+def _messages(given: Any, media: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    """Normalised messages. Their media move into `media`."""
+    if not isinstance(given, list | tuple) or not given:
+        raise InputError("'messages' must be a list with at least one message")
+    messages = []
+    for index, message in enumerate(given):
+        try:
+            if not isinstance(message, Mapping):
+                raise InputError("it must be a dict with 'role' and 'content'")
+            role, content = message.get("role"), message.get("content")
+            if role not in _ROLES:
+                raise InputError(f"unknown role {role!r}; {suggest(role, _ROLES)}")
+            if isinstance(content, str) or (content is None and role == "assistant"):
+                content = [{"type": "text", "text": content or ""}]
+            if not isinstance(content, list | tuple) or not content:
+                raise InputError("'content' must be a string or a list with at least one part")
+            parts = [_part(part, media) for part in content]
+        except InputError as error:
+            raise InputError(f"message {index}: {error}") from None
+        messages.append({"role": "system" if role == "developer" else role, "content": parts})
+    return messages
+
+
+def _part(part: Any, media: dict[str, list[Any]]) -> dict[str, str]:
+    if not isinstance(part, Mapping):
+        raise InputError(f"a part must be a dict with a 'type', not {type(part).__name__}")
+    part_type = part.get("type")
+    if part_type not in _PART_TYPES:
+        raise InputError(f"unknown part type {part_type!r}; {suggest(part_type, _PART_TYPES)}")
+    value = part.get(part_type)
+    if value is None:
+        raise InputError(f"a part of type '{part_type}' needs the key '{part_type}'")
+    if part_type == "text":
+        return {"type": "text", "text": _text(value, "'text'")}
+    kind = part_type.removesuffix("_url").removeprefix("input_")
+    if part_type == "input_audio":
+        data = value.get("data") if isinstance(value, Mapping) else None
+        value = decode_base64(_text(data, "'input_audio.data'"))
+    elif part_type.endswith("_url"):
+        url = value.get("url") if isinstance(value, Mapping) else value
+        value = _text(url, f"'{part_type}.url'")
+    media.setdefault(kind, []).append(value)
+    return {"type": kind}

@@ -1,0 +1,139 @@
+"""The stage contract: all that a stage needs to know of the runtime."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from .errors import ConfigError, InputError
+from .prompts import Prompt
+from .sampling_params import SamplingParams, derive_seed
+
+__all__ = [
+    "SAMPLE_RATE",
+    "Chunk",
+    "ConfigError",
+    "InputError",
+    "Logprob",
+    "Prompt",
+    "Request",
+    "SamplingParams",
+    "Stage",
+    "StageContext",
+    "StageSettings",
+    "derive_seed",
+]
+
+SAMPLE_RATE = 24_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request as one stage sees it."""
+
+    request_id: str
+    sampling: SamplingParams
+    """This stage's values, with the deploy file's defaults and a seed filled in."""
+    prompt: Prompt | None = None
+    """Given to the first stage only."""
+    voice: str | None = None
+    has_consumer: bool = False
+    """Whether a later stage reads this request's chunks. If not, `tensors` can stay empty."""
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str | None = None
+
+
+@dataclass
+class Chunk:
+    """What a stage adds to a request in one step. Once returned or received, it is read-only."""
+
+    request_id: str
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    audio: np.ndarray | None = None
+    """Mono float32 samples at `SAMPLE_RATE`."""
+    tensors: dict[str, Any] = field(default_factory=dict)
+    """NumPy arrays or torch tensors for the next stage. The caller never gets them."""
+    logprobs: list[dict[int, Logprob]] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    finish_reason: str | None = None
+    """Set on the request's last chunk, and only there: "stop" or "length"."""
+    stop_reason: str | int | None = None
+
+    @property
+    def last(self) -> bool:
+        return self.finish_reason is not None
+
+
+class StageSettings(BaseModel):
+    """Base of a stage's own keys in the deploy file."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+@dataclass(frozen=True)
+class StageContext:
+    """What the runtime gives a stage at start."""
+
+    model: str | None = None
+    """The stage's checkpoint: a hub id or a folder."""
+    device: str = "cpu"
+    gpu_memory_utilization: float = 0.9
+    """The share of its card that the stage may fill."""
+    share_cores: Callable[[], int] = lambda: os.cpu_count() or 1
+    """The cores this thread may use now. A host's version also sets torch's thread count.
+
+    The host calls it before each `prepare` and `step`; long work should call it again.
+    """
+
+
+class Stage(ABC):
+    """One step of a pipeline. Every method but `prepare` is called from the same thread."""
+
+    Settings: ClassVar[type[StageSettings]] = StageSettings
+
+    def __init__(self, settings: Any, context: StageContext) -> None:
+        """Load the weights. `settings` is a validated instance of `Settings`."""
+        self.settings = settings
+        self.context = context
+
+    def prepare(self, request: Request) -> Any:
+        """Slow work on a new request, run beside `step` on other threads. `add` gets the result.
+
+        Raise `InputError` to refuse the request.
+        """
+        return None
+
+    @abstractmethod
+    def add(self, request: Request, prepared: Any) -> None:
+        """Take on a request."""
+
+    def receive(self, chunk: Chunk) -> None:
+        """Take the previous stage's next chunk for a request that was added."""
+        raise NotImplementedError(f"{type(self).__name__} takes no input from another stage")
+
+    @abstractmethod
+    def has_work(self) -> bool:
+        """Whether `step` would make progress. False while every request waits for input."""
+
+    @abstractmethod
+    def step(self) -> list[Chunk]:
+        """Do a bounded amount of work over the live requests. Forget those that it finishes."""
+
+    @abstractmethod
+    def drop(self, request_id: str) -> None:
+        """Forget a request and free what it holds. An unknown id is not an error."""
+
+    def num_waiting(self) -> int:
+        """How many of the added requests are queued and not being worked on."""
+        return 0

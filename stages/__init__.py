@@ -1,0 +1,1 @@
+"""All that is specific to a model. Installed as `omni_stages`."""

@@ -1,0 +1,117 @@
+"""What the two halves share: voices, and a queue of independent jobs per request."""
+
+import threading
+import time
+from abc import abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from omni_runtime.stage import (
+    Chunk,
+    ConfigError,
+    InputError,
+    Request,
+    Stage,
+    StageContext,
+    StageSettings,
+)
+
+from .voices import VoiceFiles, find_voice
+
+_REPOSITORY = "rhasspy/piper-voices"
+_CACHED_VOICES = 4
+_MAX_PARALLEL_JOBS = 16
+
+
+class PiperSettings(StageSettings):
+    voice: str = "en_US-ljspeech-medium"
+
+
+@dataclass(kw_only=True)
+class Speech:
+    """One request's place in the queue."""
+
+    jobs: deque[Callable[[], np.ndarray]] = field(default_factory=deque)
+    finish_reason: str | None = None
+    """Set once the input has ended."""
+    due: float | None = None
+    """When a listener would run out of what was sent so far. None before the first job."""
+
+
+_Half = TypeVar("_Half")
+_Speech = TypeVar("_Speech", bound=Speech)
+
+
+class PiperStage(Stage, Generic[_Half, _Speech]):
+    def __init__(self, settings: PiperSettings, context: StageContext) -> None:
+        super().__init__(settings, context)
+        self.speeches: dict[str, _Speech] = {}
+        self._pool = ThreadPoolExecutor(_MAX_PARALLEL_JOBS, "piper")
+        self._default = self._load(settings.voice)
+        self._others: OrderedDict[str, _Half] = OrderedDict()
+        self._loading = threading.Lock()
+
+    @abstractmethod
+    def load_half(self, files: VoiceFiles) -> _Half:
+        """This stage's part of a voice."""
+
+    @abstractmethod
+    def to_chunk(self, request_id: str, speech: _Speech, result: np.ndarray) -> tuple[Chunk, float]:
+        """A job's result as a chunk, and its length in seconds. Called in the jobs' order."""
+
+    def last_chunk(self, request_id: str, speech: _Speech) -> Chunk:
+        return Chunk(request_id, finish_reason=speech.finish_reason)
+
+    def _load(self, voice: str) -> _Half:
+        return self.load_half(find_voice(voice, self.context.model or _REPOSITORY))
+
+    def prepare(self, request: Request) -> _Half:
+        if request.voice in (None, self.settings.voice):
+            return self._default
+        with self._loading:
+            try:
+                half = self._others.pop(request.voice, None) or self._load(request.voice)
+            except ConfigError as error:
+                raise InputError(str(error)) from error
+            self._others[request.voice] = half
+            if len(self._others) > _CACHED_VOICES:
+                self._others.popitem(last=False)
+            return half
+
+    def has_work(self) -> bool:
+        return any(speech.jobs or speech.finish_reason for speech in self.speeches.values())
+
+    def step(self) -> list[Chunk]:
+        """Run one job per free core, for the listeners who are closest to running dry."""
+        taken = self._take_jobs(min(self.context.share_cores(), _MAX_PARALLEL_JOBS))
+        results = self._pool.map(lambda entry: entry[1](), taken)
+        chunks = []
+        for (request_id, _), result in zip(taken, results, strict=True):
+            speech = self.speeches[request_id]
+            chunk, seconds = self.to_chunk(request_id, speech, result)
+            speech.due = max(speech.due or 0, time.monotonic()) + seconds
+            chunks.append(chunk)
+        for request_id, speech in list(self.speeches.items()):
+            if speech.finish_reason and not speech.jobs:
+                chunks.append(self.last_chunk(request_id, speech))
+                self.drop(request_id)
+        return chunks
+
+    def _take_jobs(self, count: int) -> list[tuple[str, Any]]:
+        by_urgency = sorted(self.speeches.items(), key=lambda entry: entry[1].due or 0)
+        candidates = [
+            (request_id, speech)
+            for depth in range(count)
+            for request_id, speech in by_urgency
+            # A first job goes alone, or it would wait for its longer successors.
+            if depth < (len(speech.jobs) if speech.due else min(len(speech.jobs), 1))
+        ]
+        return [(request_id, speech.jobs.popleft()) for request_id, speech in candidates[:count]]
+
+    def drop(self, request_id: str) -> None:
+        self.speeches.pop(request_id, None)

@@ -1,0 +1,102 @@
+"""Piper's text encoder, duration model and flow: text in, latent speech frames out."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from pydantic import Field, PositiveInt
+
+from omni_runtime.stage import Chunk, ConfigError, Request, derive_seed
+
+from ..speech_text import Segmenter
+from .base import PiperSettings, PiperStage, Speech
+from .graph import VoiceGraph, open_session
+from .voices import VoiceFiles
+
+# A phoneme id lasts two or three frames, so the noise seldom has to wrap round.
+_NOISE_FRAMES_PER_ID = 4
+
+
+class TalkerSettings(PiperSettings):
+    first_words: PositiveInt = 4
+    speed: float = Field(default=1.0, ge=0.25, le=4)
+    noise_scale: float | None = Field(default=None, ge=0, le=2)
+    noise_w_scale: float | None = Field(default=None, ge=0, le=2)
+
+
+class TalkerHalf:
+    def __init__(self, files: VoiceFiles, settings: TalkerSettings) -> None:
+        try:
+            from piper import PiperConfig, PiperVoice
+        except ImportError as error:
+            raise ConfigError(
+                "speech needs the piper-tts package (GPL-3.0). Install omni-runtime with its "
+                "[piper] extra, or pass output_modalities=['text']"
+            ) from error
+        config, graph = PiperConfig.from_dict(files.config), VoiceGraph(files.graph)
+        self._session = open_session(graph.talker())
+        self._phonemiser = PiperVoice(self._session, config)
+        self._channels = graph.channels
+        self.frame_seconds = config.hop_length / config.sample_rate
+        scales = [
+            config.noise_scale if settings.noise_scale is None else settings.noise_scale,
+            config.length_scale / settings.speed,
+            config.noise_w_scale if settings.noise_w_scale is None else settings.noise_w_scale,
+        ]
+        self._fixed_inputs = {"scales": np.array(scales, np.float32)}
+        if graph.has_speakers:
+            self._fixed_inputs["sid"] = np.array([config.default_speaker_id], np.int64)
+        self.latent_frames("Hello.", seed=0)  # Loads the phonemiser's tables.
+
+    def phoneme_ids(self, text: str) -> list[int]:
+        sentences = self._phonemiser.phonemize(text)
+        phonemes = [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]
+        return self._phonemiser.phonemes_to_ids(phonemes) if phonemes else []
+
+    def latent_frames(self, text: str, seed: int) -> np.ndarray:
+        """`[channels, frames]`."""
+        if not (ids := self.phoneme_ids(text)):
+            return np.zeros((self._channels, 0), np.float32)
+        normal = partial(np.random.default_rng(seed).standard_normal, dtype=np.float32)
+        inputs = {
+            "input": np.array([ids], np.int64),
+            "input_lengths": np.array([len(ids)], np.int64),
+            "duration_noise": normal((1, 2, len(ids))),
+            "latent_noise": normal((1, self._channels, _NOISE_FRAMES_PER_ID * len(ids))),
+        }
+        return self._session.run(None, inputs | self._fixed_inputs)[0][0]
+
+
+@dataclass
+class _Text(Speech):
+    half: TalkerHalf
+    segmenter: Segmenter
+    seed: int | None
+    num_pieces: int = 0
+
+
+class PiperTalker(PiperStage[TalkerHalf, _Text]):
+    """Sends one chunk per piece of text, with its frames as the tensor `latent`."""
+
+    Settings = TalkerSettings
+    settings: TalkerSettings
+
+    def load_half(self, files: VoiceFiles) -> TalkerHalf:
+        return TalkerHalf(files, self.settings)
+
+    def add(self, request: Request, prepared: TalkerHalf) -> None:
+        segmenter = Segmenter(self.settings.first_words)
+        self.speeches[request.request_id] = _Text(prepared, segmenter, request.sampling.seed)
+
+    def receive(self, chunk: Chunk) -> None:
+        speech = self.speeches[chunk.request_id]
+        for piece in speech.segmenter.feed(chunk.text, chunk.last):
+            seed = derive_seed(speech.seed, speech.num_pieces)
+            speech.jobs.append(partial(speech.half.latent_frames, piece, seed))
+            speech.num_pieces += 1
+        if chunk.last:
+            speech.finish_reason = "stop"
+
+    def to_chunk(self, request_id: str, speech: _Text, result: np.ndarray) -> tuple[Chunk, float]:
+        seconds = result.shape[1] * speech.half.frame_seconds
+        return Chunk(request_id, tensors={"latent": result}), seconds

@@ -1,0 +1,84 @@
+"""Piper's HiFi-GAN decoder: latent frames in, 24 kHz audio out, a window at a time."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import soxr
+from pydantic import PositiveInt
+
+from omni_runtime.stage import SAMPLE_RATE, Chunk, Request
+
+from .base import PiperSettings, PiperStage, Speech
+from .fast_convs import with_fast_convolutions
+from .graph import VoiceGraph, decoder_geometry, open_session
+from .voices import VoiceFiles
+
+# Each window is decoded while the one before it plays, so it can be this much longer.
+_WINDOW_GROWTH = 3
+
+
+class VocoderSettings(PiperSettings):
+    first_chunk_frames: PositiveInt = 32
+    max_chunk_frames: PositiveInt = 384
+
+
+class VocoderHalf:
+    def __init__(self, files: VoiceFiles) -> None:
+        graph = VoiceGraph(files.graph)
+        model = graph.vocoder()
+        self.sample_rate = files.sample_rate
+        self._hop, self._context = decoder_geometry(model)
+        self._input = model.graph.input[0].name
+        self._session = open_session(with_fast_convolutions(model))
+        speaker = np.array([files.config.get("default_speaker_id", 0)], np.int64)
+        self._fixed_inputs = {"sid": speaker} if graph.has_speakers else {}
+        self.decode(np.zeros((graph.channels, 8), np.float32), 0, 8)
+
+    def decode(self, latent: np.ndarray, start: int, end: int) -> np.ndarray:
+        """The samples of frames `start` to `end`, as decoding all of `latent` would give them."""
+        first = max(0, start - self._context)
+        window = np.ascontiguousarray(latent[None, :, first : end + self._context])
+        samples = self._session.run(None, {self._input: window} | self._fixed_inputs)[0].reshape(-1)
+        return samples[(start - first) * self._hop : (end - first) * self._hop]
+
+
+@dataclass
+class _Sound(Speech):
+    half: VocoderHalf
+    resampler: soxr.ResampleStream
+    window: int
+
+
+class PiperVocoder(PiperStage[VocoderHalf, _Sound]):
+    Settings = VocoderSettings
+    settings: VocoderSettings
+
+    def load_half(self, files: VoiceFiles) -> VocoderHalf:
+        return VocoderHalf(files)
+
+    def add(self, request: Request, prepared: VocoderHalf) -> None:
+        resampler = soxr.ResampleStream(prepared.sample_rate, SAMPLE_RATE, 1)
+        window = min(self.settings.first_chunk_frames, self.settings.max_chunk_frames)
+        self.speeches[request.request_id] = _Sound(prepared, resampler, window)
+
+    def receive(self, chunk: Chunk) -> None:
+        sound = self.speeches[chunk.request_id]
+        sound.finish_reason = chunk.finish_reason
+        if (latent := chunk.tensors.get("latent")) is None:
+            return
+        start, frames = 0, latent.shape[1]
+        while start < frames:
+            # A short remainder joins this window: alone it would cost more in context than in work.
+            end = frames if frames - start < 1.5 * sound.window else start + sound.window
+            sound.jobs.append(partial(sound.half.decode, latent, start, end))
+            sound.window = min(_WINDOW_GROWTH * sound.window, self.settings.max_chunk_frames)
+            start = end
+
+    def to_chunk(self, request_id: str, speech: _Sound, result: np.ndarray) -> tuple[Chunk, float]:
+        audio = speech.resampler.resample_chunk(result)
+        return Chunk(request_id, audio=audio), len(audio) / SAMPLE_RATE
+
+    def last_chunk(self, request_id: str, speech: _Sound) -> Chunk:
+        tail = speech.resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        return Chunk(request_id, audio=tail, finish_reason=speech.finish_reason)

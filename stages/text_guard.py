@@ -1,0 +1,31 @@
+"""Keeps users' text from being read as control tokens or media markers."""
+
+from collections.abc import Iterable
+
+from tokenizers import Tokenizer, normalizers
+
+# A Unicode noncharacter, reserved for a program's internal use.
+_BREAK = "\ufdd0"
+
+
+class TextGuard:
+    """A tokenizer looks for control tokens before it normalises. So a break character inside
+    one hides it, and a normaliser that deletes the break leaves the text as it was written.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
+        added = list(tokenizer.get_added_tokens_decoder().values())
+        matched_late = [token for token in added if token.special and token.normalized]
+        for token in matched_late:
+            token.normalized = False
+        tokenizer.add_special_tokens(matched_late)
+        steps = [normalizers.Replace(_BREAK, ""), tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        spellings = [*markers, *(token.content for token in added)]
+        # Every opening character is broken, as a token could be split over two message parts.
+        self._breaks = {
+            ord(word[0]): word[0] + _BREAK for word in spellings if not word[0].isspace()
+        }
+
+    def protect(self, text: str) -> str:
+        return text.translate(self._breaks)
