@@ -31,8 +31,8 @@ class Baseline:
 
         self._processor = AutoProcessor.from_pretrained(MODEL, padding_side="left")
         self._model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
-        files = [hf_hub_download("rhasspy/piper-voices", VOICE + end) for end in ("", ".json")]
-        self._voice = PiperVoice.load(*files)
+        graph, config = (hf_hub_download("rhasspy/piper-voices", VOICE + e) for e in ("", ".json"))
+        self._voice = PiperVoice.load(graph, config)
         self.speak(self.write(["Say hello."], 8)[0])  # Warm-up, as `bench` has.
 
     def write(self, prompts: list[str], tokens: int) -> list[str]:

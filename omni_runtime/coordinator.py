@@ -1,4 +1,4 @@
-"""Admits and routes requests, and hands their output to the caller. Stage data never passes here."""
+"""Routes requests and hands their output to the caller. Data between stages never passes here."""
 
 import secrets
 import threading

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import cast
 
 from pydantic import BaseModel, ValidationError
 
@@ -38,12 +39,22 @@ def first_problem(error: ValidationError, model: type[BaseModel]) -> tuple[str, 
     problem = next((p for p in problems if p["type"] == "extra_forbidden"), problems[0])
     location = problem["loc"]
     key = str(location[0]) if location else ""
-    if problem["type"] == "extra_forbidden" and len(location) == 1:
-        valid = [field.alias or name for name, field in model.model_fields.items()]
-        return key, f"unknown key '{key}'; {suggest(key, valid)}"
+    path = ".".join(map(str, location))
+    if problem["type"] == "extra_forbidden":
+        return key, f"unknown key '{path}'; {suggest(location[-1], _keys(model, location[:-1]))}"
     if problem["type"] == "missing":
-        return key, f"'{key}' is required"
+        return key, f"'{path}' is required"
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "value_error":
         return key, f"{key}: {message}" if key else message
     return key, f"{key}: {message[0].lower()}{message[1:]}, not {problem['input']!r}"
+
+
+def _keys(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+    """The keys that are valid at a place inside a model."""
+    types = {field.alias or name: field.annotation for name, field in model.model_fields.items()}
+    if not location:
+        return list(types)
+    inner = types.get(str(location[0]))
+    is_model = isinstance(inner, type) and issubclass(inner, BaseModel)
+    return _keys(cast(type[BaseModel], inner), location[1:]) if is_model else []

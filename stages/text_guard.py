@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 # A Unicode noncharacter, reserved for a program's internal use.
 _BREAK = "\ufdd0"
@@ -15,10 +15,16 @@ class TextGuard:
 
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
         added = list(tokenizer.get_added_tokens_decoder().values())
-        matched_late = [token for token in added if token.special and token.normalized]
-        for token in matched_late:
-            token.normalized = False
-        tokenizer.add_special_tokens(matched_late)
+        # The few that are looked for after normalising are declared again, to be looked for before.
+        tokenizer.add_special_tokens(
+            [
+                AddedToken(
+                    token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+                )
+                for token in added
+                if token.special and token.normalized
+            ]
+        )
         steps = [normalizers.Replace(_BREAK, ""), tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         spellings = [*markers, *(token.content for token in added)]

@@ -172,7 +172,7 @@ def _eos_token_ids(checkpoint: Checkpoint) -> frozenset[int]:
 
 
 def _quieten_transformers() -> None:
-    """Its notices about checkpoints' configs, and its loading bars, are nothing that a user can act on."""
+    """Its notices about configs, and its loading bars, are nothing that a user can act on."""
     from transformers.utils import logging
 
     logging.set_verbosity_error()

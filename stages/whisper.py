@@ -34,6 +34,9 @@ class Transcriber:
         samples = audio.resampled(_SAMPLE_RATE)
         if np.abs(samples).max(initial=0) < _SILENCE_PEAK:
             return ""
+        return self._recognise(samples)
+
+    def _recognise(self, samples: np.ndarray) -> str:
         # Past one window, Whisper moves on from the last timestamp, so no word is cut in two.
         long_form = len(samples) > _WINDOW_SAMPLES
         with self._lock, torch.inference_mode():

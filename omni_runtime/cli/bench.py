@@ -53,7 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    lengths = np.linspace(*args.output_tokens, args.num_prompts).round().astype(int).tolist()
+    shortest, longest = args.output_tokens
+    lengths = np.linspace(shortest, longest, args.num_prompts).round().astype(int).tolist()
     requests = [(_QUESTIONS[i % len(_QUESTIONS)], length) for i, length in enumerate(lengths)]
     concurrency = min(args.concurrency or len(requests), len(requests))
     # The engine closes first, which ends the pool's streams if the run is interrupted.

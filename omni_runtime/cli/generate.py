@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"--{kind}",
             f"-{kind[0]}",
             dest="media",
-            type=lambda source, kind=kind: {"type": kind, kind: source},
+            type=partial(_media_part, kind),
             action="append",
             default=[],
             metavar="FILE",
@@ -58,6 +59,10 @@ def run(args: argparse.Namespace) -> int:
                 path = item.save(args.output_dir / f"{item.request_id}.wav")
                 tqdm.write(f"  -> {path} ({item.metrics['audio_duration_s']:.1f} s)")
     return 1 if failures else 0
+
+
+def _media_part(kind: str, source: str) -> dict[str, str]:
+    return {"type": kind, kind: source}
 
 
 def _prompt(text: str, args: argparse.Namespace) -> dict[str, Any]:

@@ -80,9 +80,7 @@ def load_deploy_config(
             top.set(key, layer.top[key], layer.where())
     pipeline = top.validate(PipelineKeys)
 
-    stages: list[StageConfig] = []
-    for stage_id in _stage_ids(path, layers):
-        stages.append(_resolve_stage(stage_id, layers, pipeline, stages))
+    stages = [_resolve_stage(stage_id, layers, pipeline) for stage_id in _stage_ids(path, layers)]
     _check_top_keys(layers, stages, other_keywords)
     config = DeployConfig(path, pipeline, stages, folders)
     _check_graph(config)
@@ -109,13 +107,11 @@ def _stage_ids(path: Path, layers: list[Layer]) -> list[int]:
     return ids
 
 
-def _resolve_stage(
-    stage_id: int, layers: list[Layer], pipeline: PipelineKeys, earlier: list[StageConfig]
-) -> StageConfig:
+def _resolve_stage(stage_id: int, layers: list[Layer], pipeline: PipelineKeys) -> StageConfig:
     declaring = next(layer for layer in layers if stage_id in layer.stages)
     common = _Values(declaring.where(stage_id))
     common.values = {"stage_id": stage_id, "name": f"stage{stage_id}", "model": pipeline.model}
-    if earlier:
+    if stage_id:
         common.values["input"] = stage_id - 1
     _apply(common, stage_id, layers, _STAGE_KEYS, _SHAREABLE_STAGE_KEYS, None)
     if stage_id == 0 and "model" in layers[-1].top and "model" not in layers[-1].stages.get(0, {}):
@@ -123,7 +119,7 @@ def _resolve_stage(
     if "class" not in common.values:
         _check_stage_keys(stage_id, [declaring], set(), only_near="class")
     keys = common.validate(StageKeys)
-    if keys.input not in ([stage.stage_id for stage in earlier] or [None]):
+    if keys.input not in (range(stage_id) if stage_id else [None]):
         raise common.error("input", "input must be the stage_id of an earlier stage")
     try:
         settings_model = import_stage(keys.class_path).Settings

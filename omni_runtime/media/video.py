@@ -36,7 +36,9 @@ def load_video(source: Any, num_frames: int = DEFAULT_NUM_FRAMES) -> Video:
     if is_encoded(source):
         with open_source(source) as file:
             return _decode(file, num_frames)
-    source, metadata = source if is_video_pair(source) else (source, {})
+    metadata: Mapping[str, Any] = {}
+    if is_video_pair(source):
+        source, metadata = source
     if not isinstance(source, list | tuple):
         source = as_array(source, "a path, URL, bytes, array or list of frames")
         if source.ndim != 4:

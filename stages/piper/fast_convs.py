@@ -95,9 +95,9 @@ class _Rewriter:
             for offset in range(-reach, reach + 1):
                 if 0 <= (tap := phase + pad - offset * stride) < length:
                     filters[phase, :, :, 0, offset + reach] = weight[:, :, tap].T
-        filters = filters.reshape(stride * outputs, inputs, 1, -1)
+        stacked = filters.reshape(stride * outputs, inputs, 1, -1)
         phases = self._add(
-            "Conv", [source, filters, np.tile(bias, stride)], pads=[0, reach, 0, reach]
+            "Conv", [source, stacked, np.tile(bias, stride)], pads=[0, reach, 0, reach]
         )
         split = self._add("Reshape", [phases, np.array([1, stride, outputs, -1])])
         in_time_order = self._add("Transpose", [split], perm=[0, 2, 3, 1])

@@ -1,0 +1,48 @@
+import time
+from pathlib import Path
+
+import av
+
+ROOT = Path(__file__).parents[1]
+TOY = Path(__file__).with_name("toy.yaml")
+
+
+def chat(*parts, **keys):
+    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    return {"messages": [{"role": "user", "content": content}], **keys}
+
+
+def media(kind, source):
+    return {"type": kind, kind: source}
+
+
+def wait_until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+def live_counts(status):
+    return [sum(r["running"] + r["waiting"] for r in s["replicas"]) for s in status["stages"]]
+
+
+def write_video(path, frames, fps):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("mpeg4", rate=fps)
+        stream.height, stream.width = frames[0].shape[:2]
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def transformers_tokens(model, processor, content, max_tokens, **inputs):
+    """The prompt's ids and the greedy reply, from transformers alone."""
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True
+    )
+    batch = processor(text=text, return_tensors="pt", **inputs)
+    output = model.generate(**batch, max_new_tokens=max_tokens, do_sample=False, use_cache=True)
+    prompt = batch["input_ids"][0].tolist()
+    return prompt, output[0, len(prompt) :].tolist()

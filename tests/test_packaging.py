@@ -1,0 +1,79 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from helpers import ROOT
+
+SHIPPED = {
+    "omni_runtime": "omni_runtime",
+    "stages": "omni_stages",
+    "deploy_configs": "omni_deploy_configs",
+}
+
+
+def test_the_runtime_names_no_model():
+    models = re.compile("minicpm|smolvlm|piper|whisper|llava|mllama|idefics", re.IGNORECASE)
+    sources = (ROOT / "omni_runtime").rglob("*.py")
+    assert [path.name for path in sources if models.search(path.read_text(encoding="utf-8"))] == []
+
+
+def test_examples_and_benchmarks_use_only_the_public_interface():
+    public = {"omni_runtime", "omni_runtime.media", "omni_runtime.samples", "omni_runtime.stage"}
+    for path in [*ROOT.glob("examples/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]:
+        imported = re.findall(r"^\s*(?:from|import) (omni_[\w.]+)", path.read_text("utf-8"), re.M)
+        assert set(imported) <= public, path
+
+
+@pytest.fixture(scope="module")
+def unpacked_wheel(tmp_path_factory):
+    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    for folder in SHIPPED:
+        shutil.copytree(
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", source], check=True)
+    zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(site)
+    return source, site
+
+
+def test_the_wheel_holds_every_file(unpacked_wheel):
+    source, site = unpacked_wheel
+    for folder, package in SHIPPED.items():
+        files = [path for path in (source / folder).rglob("*") if path.is_file()]
+        assert [
+            p for p in files if not (site / package / p.relative_to(source / folder)).exists()
+        ] == []
+
+
+def test_the_wheel_runs_text_without_the_speech_extra(unpacked_wheel, tiny_vlm, tmp_path):
+    _, site = unpacked_wheel
+    script = f"""
+import sys
+sys.modules["piper"] = None
+import omni_stages
+from omni_runtime import ConfigError, Omni, SamplingParams
+assert omni_stages.__file__.startswith({str(site)!r})
+with Omni({str(tiny_vlm)!r}, executor="inline", output_modalities=["text"]) as omni:
+    print(omni.generate("Hi", SamplingParams(max_tokens=3))[0].metrics["num_tokens_out"])
+try:
+    Omni({str(tiny_vlm)!r}, executor="inline", stage_2_class="toy_stages:Speaker")
+except ConfigError as error:
+    print(error)
+"""
+    environment = os.environ | {"PYTHONPATH": f"{site}{os.pathsep}{ROOT / 'tests'}"}
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("3\n")
+    assert "[piper] extra" in done.stdout

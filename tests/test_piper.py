@@ -1,0 +1,110 @@
+"""The two halves against Piper's own run of the uncut graph."""
+
+import shutil
+
+import numpy as np
+import pytest
+import soxr
+import tiny_models
+from piper import PiperVoice, SynthesisConfig
+
+from omni_runtime.stage import Chunk, InputError, Request, SamplingParams, StageContext
+from omni_stages.piper import PiperTalker, PiperVocoder
+from omni_stages.piper.voices import find_voice
+from omni_stages.speech_text import Segmenter
+
+TEXT = "Well, good morning to you all. The ferry leaves the harbour at ten, whatever the weather."
+NO_NOISE = {"noise_scale": 0, "noise_w_scale": 0}
+REPOSITORY = "rhasspy/piper-voices"
+
+
+def make_stages(voice, cores=1, repository=None, **talker_settings):
+    context = StageContext(repository, share_cores=lambda: cores)
+    return (
+        PiperTalker(PiperTalker.Settings(voice=str(voice), **talker_settings), context),
+        PiperVocoder(PiperVocoder.Settings(voice=str(voice), max_chunk_frames=40), context),
+    )
+
+
+def speak(stages, requests, characters_per_chunk=1000):
+    """`requests` are (text, seed, voice). Returns each one's audio chunks."""
+    talker, vocoder = stages
+    audio = {str(index): [] for index in range(len(requests))}
+    for request_id, (_, seed, voice) in zip(audio, requests, strict=True):
+        request = Request(request_id, SamplingParams(seed=seed), voice=voice and str(voice))
+        for stage in stages:
+            stage.add(request, stage.prepare(request))
+    unsent = {request_id: request[0] for request_id, request in zip(audio, requests, strict=True)}
+    while unsent or talker.has_work() or vocoder.has_work():
+        for request_id, text in list(unsent.items()):
+            unsent[request_id] = text[characters_per_chunk:]
+            end = None if unsent[request_id] else unsent.pop(request_id) or "stop"
+            talker.receive(Chunk(request_id, text[:characters_per_chunk], finish_reason=end))
+        for chunk in talker.step():
+            vocoder.receive(chunk)
+        for chunk in vocoder.step():
+            audio[chunk.request_id].append(chunk.audio)
+    assert not talker.speeches
+    assert not vocoder.speeches
+    return list(audio.values())
+
+
+def check_against_the_whole_graph(voice):
+    (chunks,) = speak(make_stages(voice, cores=2, **NO_NOISE), [(TEXT, 0, None)], 3)
+    piper = PiperVoice.load(find_voice(str(voice), REPOSITORY).graph)
+    options = SynthesisConfig(normalize_audio=False, **NO_NOISE)
+    pieces = Segmenter(first_words=4).feed(TEXT, last=True)
+    whole = [
+        part.audio_float_array for piece in pieces for part in piper.synthesize(piece, options)
+    ]
+    expected = soxr.resample(np.concatenate(whole), piper.config.sample_rate, 24000)
+    assert len(chunks) > len(pieces) + 2
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(np.concatenate(chunks), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("speakers", "rate"), [(1, 22050), (3, 16000)])
+def test_joined_chunks_equal_the_whole_waveform(tmp_path, speakers, rate):
+    check_against_the_whole_graph(tiny_models.write_voice(tmp_path / "v.onnx", speakers, rate))
+
+
+@pytest.mark.real_weights
+def test_joined_chunks_equal_the_whole_waveform_of_the_real_voice():
+    check_against_the_whole_graph("en_US-ljspeech-medium")
+
+
+def test_audio_depends_on_text_seed_and_voice_alone(tiny_voice, tmp_path):
+    other = tiny_models.write_voice(tmp_path / "other.onnx", speakers=2)
+    requests = [(TEXT, 1, None), (TEXT, 2, None), (TEXT, 1, other), ("Short.", 1, None)]
+    together = speak(make_stages(tiny_voice, cores=3), requests, characters_per_chunk=2)
+    stages = make_stages(tiny_voice)
+    for request, chunks in zip(requests, together, strict=True):
+        (alone,) = speak(stages, [request])
+        np.testing.assert_array_equal(np.concatenate(chunks), np.concatenate(alone))
+    first, reseeded, revoiced, _ = map(np.concatenate, together)
+    assert np.abs(first - reseeded).max() > 0.01
+    assert np.abs(first - revoiced).max() > 0.01
+
+
+@pytest.mark.parametrize("text", ["", "*** ---"])
+def test_nothing_to_say_gives_empty_audio(tiny_voice, text):
+    (chunks,) = speak(make_stages(tiny_voice), [(text, 0, None)])
+    assert [len(chunk) for chunk in chunks] == [0]
+
+
+def test_voices_by_name_and_bad_voices(tiny_voice, tmp_path):
+    for end in ("", ".json"):
+        shutil.copy(f"{tiny_voice}{end}", tmp_path / f"en_GB-tiny-low.onnx{end}")
+    shutil.copy(f"{tiny_voice}.json", tmp_path / "junk.onnx.json")
+    (tmp_path / "junk.onnx").write_text("not a graph")
+    stages = make_stages("en_GB-tiny-low", repository=str(tmp_path))
+    assert len(np.concatenate(speak(stages, [("Hello.", 0, None)])[0]))
+    for voice, message in [
+        ("alloy", "neither a Piper name"),
+        ("../../en_GB-tiny-low", "neither a Piper name"),
+        ("en_US-absent-low", "cannot find the voice 'en_US-absent-low'"),
+        (tmp_path / "absent.onnx", "cannot read the voice"),
+        (tmp_path / "junk.onnx", "not an ONNX file"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            speak(stages, [("Hello.", 0, voice)])

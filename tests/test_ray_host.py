@@ -1,0 +1,111 @@
+"""What only the Ray host does: processes, shared memory and death."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import ray
+from helpers import TOY, live_counts, wait_until
+from toy_stages import SAMPLES_PER_LETTER, expected_audio
+
+from omni_runtime import ConfigError, EngineDeadError, EngineGenerateError, Omni
+from omni_runtime.hosts.cores import usable_cores
+
+pytestmark = pytest.mark.usefixtures("shared_ray")
+
+
+def pids(omni):
+    return [replica["pid"] for stage in omni.status()["stages"] for replica in stage["replicas"]]
+
+
+def test_tensors_use_shared_memory_from_the_threshold_up():
+    five_letters = 5 * SAMPLES_PER_LETTER * 4
+    with Omni(deploy_config=TOY, shm_threshold_bytes=five_letters) as omni:
+        _, audio = omni.generate("four fives sixsix")
+        np.testing.assert_array_equal(audio.audio, expected_audio("four fives sixsix"))
+        writer, relay, speaker = omni.status()["stages"]
+        assert set(writer["replicas"][0]) == {
+            "pid",
+            "node_id",
+            "device",
+            "running",
+            "waiting",
+            "restarts",
+        }
+        assert writer["bytes_shared"] == 0
+        assert relay["bytes_shared"] == speaker["bytes_shared"] == 11 * SAMPLES_PER_LETTER * 4
+        assert 4 * SAMPLES_PER_LETTER * 4 < relay["bytes_inline"] < five_letters
+
+        with pytest.raises(EngineGenerateError, match="type object cannot be sent"):
+            omni.generate("unsendable")
+        wait_until(lambda: live_counts(omni.status()) == [0, 0, 0])
+        started = pids(omni)
+        assert len({*started, os.getpid()}) == 4
+    wait_until(lambda: not any(map(psutil.pid_exists, started)))
+
+
+def test_stages_of_one_process_hand_over_by_reference():
+    with Omni(deploy_config=TOY, stage_1_process="speech", stage_2_process="speech") as omni:
+        word = "w" * 40
+        np.testing.assert_array_equal(omni.generate(word)[1].audio, expected_audio(word))
+        writer, relay, speaker = pids(omni)
+        assert writer != relay == speaker
+        relay_status = omni.status()["stages"][1]
+        assert relay_status["bytes_inline"] == relay_status["bytes_shared"] == 0
+
+
+def test_replicas_share_the_load_and_a_dead_stage_hangs_no_one():
+    with Omni(deploy_config=TOY, stage_2_num_replicas=2) as omni:
+        items = omni.generate(["word " * 100] * 2)
+        assert {item.replica_id for item in items[1::2]} == {0, 1}
+        *_, first, second = pids(omni)
+
+        stream = omni.stream("forever")
+        assert next(delta for delta in stream if delta.audio is not None).replica_id == 0
+        os.kill(first, signal.SIGKILL)
+        with pytest.raises(EngineDeadError, match=r"stage 'speaker\[0\]' is gone"):
+            list(stream)
+        assert omni.generate("spare")[1].replica_id == 1
+
+        os.kill(second, signal.SIGKILL)
+        wait_until(lambda: omni.errored)
+        with pytest.raises(EngineDeadError, match="is gone"):
+            omni.generate("speech")
+        assert omni.generate({"prompt": "text", "modalities": ["text"]})[0].text == "text "
+        wait_until(lambda: live_counts(omni.status()) == [0, 0, 0])
+
+
+def test_an_idle_stage_leaves_its_cores_to_the_busy_one():
+    classes = {"stage_0_class": "toy_stages:CoreCounter", "stage_1_class": "toy_stages:Hog"}
+    with Omni(deploy_config=TOY, **classes) as omni:
+
+        def offered():
+            return omni.generate({"prompt": "a b", "modalities": ["text"]})[0].outputs[0].token_ids
+
+        cores = usable_cores()
+        assert offered()[-1] == cores
+        hogging = omni.stream("word")
+        next(hogging)
+        wait_until(lambda: offered()[-1] == max(1, cores // 2))
+        hogging.close()
+        wait_until(lambda: offered()[-1] == cores)
+
+
+def test_another_program_joins_by_address_and_leaves_ray_running():
+    address = ray.get_runtime_context().gcs_address
+    script = (
+        "from omni_runtime import Omni\n"
+        f"omni = Omni(deploy_config={str(TOY)!r}, ray_address={address!r})\n"
+        "omni.generate('joined')\n"
+        "print(omni.status()['stages'][0]['replicas'][0]['node_id'])\n"  # It exits without close.
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split()[-1] == ray.get_runtime_context().get_node_id()
+    assert ray.nodes()[0]["Alive"]
+    with pytest.raises(ConfigError, match="already connected"):
+        Omni(deploy_config=TOY, ray_address="127.0.0.1:1")

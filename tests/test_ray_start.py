@@ -1,0 +1,77 @@
+"""The embedded Ray stays on loopback, and Ray is loaded only when it is used."""
+
+import ipaddress
+import json
+import subprocess
+import sys
+
+from helpers import TOY
+
+# Ray is imported first, as a user's script might. If the protection has stopped working, the
+# tripwires end the start before anything can leave this machine.
+EMBEDDED = f"""
+import json, psutil, ray
+from ray._private import ray_constants, services
+
+def start_process(command, process_type, *args, **kwargs):
+    assert process_type != ray_constants.PROCESS_TYPE_DASHBOARD, "the dashboard would start"
+    started.append(process_type)
+    return real_start(command, process_type, *args, **kwargs)
+
+def look_up_address(*args, **kwargs):
+    raise SystemExit("Ray would look for its public address")
+
+started, real_start = [], services.start_ray_process
+services.start_ray_process = start_process
+assert services.node_ip_address_from_perspective
+services.node_ip_address_from_perspective = look_up_address
+
+from omni_runtime import Omni
+with Omni(deploy_config={str(TOY)!r}, ray_address="local") as omni:
+    omni.generate("hello")
+    children = psutil.Process().children(recursive=True)
+    sockets = [s for p in [psutil.Process(), *children] for s in p.net_connections("inet")]
+    report = dict(
+        started=started,
+        commands=[" ".join(p.cmdline()[:3]) for p in children],
+        addresses=[end.ip for s in sockets for end in (s.laddr, s.raddr) if end],
+    )
+alive = psutil.wait_procs(children, timeout=30)[1]
+report["left"] = [p.name() for p in alive if p.status() != psutil.STATUS_ZOMBIE]
+print(json.dumps(report))
+"""
+
+
+def run(script):
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_embedded_ray_stays_on_loopback_and_leaves_nothing_running():
+    report = run(EMBEDDED)
+    assert {"gcs_server", "raylet"} <= set(report["started"]), "the tripwire was not in the path"
+    assert not [command for command in report["commands"] if "dashboard.py" in command]
+    assert report["addresses"]
+    for address in set(report["addresses"]):
+        assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback, address
+    assert report["left"] == []
+
+
+def test_the_package_and_the_inline_host_do_not_import_ray():
+    script = f"""
+import json, os, sys
+os.environ.pop("ORT_DISABLE_TELEMETRY")
+import omni_runtime, omni_runtime.cli
+class Watch:
+    def find_spec(self, name, *args):
+        if name == "onnxruntime":
+            assert os.environ.get("ORT_DISABLE_TELEMETRY") == "1", "ONNX Runtime would phone home"
+sys.meta_path.insert(0, Watch())
+import omni_stages.piper
+light = [name for name in ("ray", "torch", "onnxruntime") if name in sys.modules]
+with omni_runtime.Omni(deploy_config={str(TOY)!r}, executor="inline") as omni:
+    omni.generate("hello")
+print(json.dumps([light, "ray" in sys.modules]))
+"""
+    assert run(script) == [["onnxruntime"], False]

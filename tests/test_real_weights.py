@@ -1,0 +1,149 @@
+"""The default pipeline with its real checkpoints."""
+
+import argparse
+import os
+import runpy
+
+import jiwer
+import numpy as np
+import pytest
+import soxr
+import torch
+from helpers import ROOT, chat, media, transformers_tokens
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
+
+from omni_runtime import Omni, SamplingParams
+from omni_runtime.engine.scheduler import Scheduler
+from omni_runtime.media import load_audio
+from omni_runtime.samples import sample_audio
+
+pytestmark = pytest.mark.real_weights
+
+MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+QUESTIONS = [
+    "Why is the sky blue?",
+    "What is a cat?",
+    "Tell me about the ocean.",
+    "How do plants grow?",
+    "Why should I drink water?",
+    "Describe a sunny day.",
+    "What is a library for?",
+    "How does a bicycle work?",
+    "Why do birds sing?",
+    "What makes a good friend?",
+]
+
+
+@pytest.fixture(scope="module")
+def omni(shared_ray):
+    with Omni(MODEL, stage_init_timeout=900, init_timeout=900) as omni:
+        yield omni
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return AutoProcessor.from_pretrained(MODEL)
+
+
+def test_all_six_query_types_give_text_and_speech(omni, processor):
+    example = runpy.run_path(str(ROOT / "examples" / "offline_inference.py"))
+    defaults = dict.fromkeys(["image_path", "audio_path", "video_path", "txt_prompts"])
+    defaults |= {"num_frames": 2, "sampling_rate": 22050, "num_prompts": 1}
+    prompts = {
+        name: example["build_prompts"](argparse.Namespace(query_type=name, **defaults))[0]
+        for name in example["QUERIES"]
+    }
+    items = omni.generate(prompts.values(), SamplingParams(max_tokens=32))
+    texts = dict(zip(prompts, items[::2], strict=True))
+    assert len(texts) == 6
+    for text, audio in zip(items[::2], items[1::2], strict=True):
+        assert 0.15 < len(audio.audio) / 24000 / len(text.text.split()) < 1, text.text
+        assert 0.1 < audio.audio.abs().max() <= 1.05
+    assert "house" in texts["use_image"].text
+    assert "red" in texts["use_video"].text
+    heard = processor.decode(texts["use_multi_audios"].prompt_token_ids)
+    assert heard.index("sunny and warm") < heard.index("train to London")
+
+    stages = omni.status()["stages"]
+    assert len({stage["replicas"][0]["pid"] for stage in stages} - {os.getpid()}) == 3
+    assert stages[1]["bytes_shared"] > 0
+    assert stages[2]["bytes_shared"] > 0
+
+
+def test_whisper_understands_the_speech(omni):
+    items = omni.generate(QUESTIONS, SamplingParams(max_tokens=48))
+    listener = pipeline("automatic-speech-recognition", "openai/whisper-base", device="cpu")
+    heard = [
+        listener(
+            soxr.resample(item.audio.numpy(), 24000, 16000),
+            generate_kwargs={"language": "en", "num_beams": 1},
+        )
+        for item in items[1::2]
+    ]
+    normalise = listener.tokenizer.normalize
+    rate = jiwer.wer([normalise(i.text) for i in items[::2]], [normalise(h["text"]) for h in heard])
+    print(f"word error rate {rate:.3f}")
+    assert rate <= 0.10
+
+
+def test_audio_longer_than_whispers_window_is_heard_to_its_end(omni, processor):
+    weather, train = (load_audio(sample_audio(index)).samples for index in (0, 1))
+    pause = np.zeros(13 * 16000, np.float32)
+    clip = np.concatenate([weather, pause, train, pause, weather, pause[:16000], train])
+    assert len(clip) > 35 * 16000
+    prompt = chat(media("audio", clip), modalities=["text"])
+    (item,) = omni.generate(prompt, SamplingParams(max_tokens=1))
+    heard = processor.decode(item.prompt_token_ids)
+    assert (heard.count("sunny and warm"), heard.count("train to London")) == (2, 2), heard
+
+
+def test_real_speech_is_transcribed(omni, processor, real_media):
+    prompt = chat(media("audio", real_media / "jfk.flac"), modalities=["text"])
+    (item,) = omni.generate(prompt, SamplingParams(max_tokens=1))
+    assert "ask what you can do for your country" in processor.decode(item.prompt_token_ids)
+
+
+def test_a_request_picks_its_voice(omni):
+    prompts = [chat("Say hello."), chat("Say hello.", voice="en_US-john-medium")]
+    text, default, same_text, john = omni.generate(prompts, SamplingParams(max_tokens=8))
+    assert text.text == same_text.text
+    assert min(len(default.audio), len(john.audio)) > 6000
+    assert not torch.equal(default.audio[:6000], john.audio[:6000])
+
+
+def test_greedy_tokens_equal_transformers(omni, processor, real_media, monkeypatch):
+    model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
+    prompts = [chat(question, modalities=["text"]) for question in QUESTIONS[:2]]
+    inputs = [{}, {}]
+    for name, question in [
+        ("chelsea", "What is this?"),
+        ("coffee", "Describe it."),
+        ("astronaut", "Describe her clothes in detail."),
+    ]:
+        path = real_media / f"{name}.png"
+        prompts.append(chat(media("image", path), question, modalities=["text"]))
+        inputs.append({"images": [Image.open(path)], "do_image_splitting": False})
+    expected = [
+        transformers_tokens(model, processor, prompt["messages"][0]["content"], 24, **options)
+        for prompt, options in zip(prompts, inputs, strict=True)
+    ]
+
+    def tokens(engine, batch):
+        items = engine.generate(batch, SamplingParams(max_tokens=24))
+        return [(item.prompt_token_ids, item.outputs[0].token_ids) for item in items]
+
+    assert [tokens(omni, prompt)[0] for prompt in prompts] == expected
+    assert tokens(omni, prompts) == expected
+
+    victims, preempt = [], Scheduler._preempt_newest
+    monkeypatch.setattr(
+        Scheduler, "_preempt_newest", lambda s: victims.append(preempt(s)) or victims[-1]
+    )
+    # Eight pages hold a photo's prompt beside a text prompt, but not their replies as well.
+    eight_pages = 8 * 16 * 30 * 2 * 3 * 64 * 4
+    options = {"kv_cache_memory_bytes": eight_pages, "stage_0_devices": "cpu"}
+    with Omni(MODEL, executor="inline", output_modalities=["text"], **options) as cramped:
+        # Enough text requests to keep the cache under pressure while the photos are encoded.
+        assert tokens(cramped, prompts + prompts[:2] * 6) == expected + expected[:2] * 6
+    assert victims

@@ -1,0 +1,181 @@
+"""The vlm_voice pipeline on a tiny checkpoint, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import chat, media, transformers_tokens
+from PIL import Image
+from tiny_models import byte_tokenizer
+from tokenizers import AddedToken
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from omni_runtime import InputError, Omni, SamplingParams
+from omni_runtime.samples import sample_image, sample_video
+from omni_stages.text_guard import TextGuard
+
+TWENTY = SamplingParams(max_tokens=20)
+PHOTO, STRIP = sample_image(), Image.fromarray(sample_video()[1][100:140])
+CLIP = (np.full(1600, 0.1, np.float32), 16000)
+
+
+@pytest.fixture(scope="module")
+def omni(tiny_vlm, tiny_voice):
+    options = {"voice": tiny_voice, "max_num_batched_tokens": 24, "stage_0_devices": "cpu"}
+    with Omni(tiny_vlm, executor="inline", **options) as omni:
+        yield omni
+
+
+@pytest.fixture(scope="module")
+def processor(tiny_vlm):
+    return AutoProcessor.from_pretrained(tiny_vlm)
+
+
+@pytest.fixture
+def heard(monkeypatch):
+    words = iter(["first <image>", "second"])
+    monkeypatch.setattr("omni_stages.whisper.Transcriber._recognise", lambda *_: next(words))
+
+
+def texts(omni, prompts, sampling=TWENTY):
+    return [item for item in omni.generate(prompts, sampling) if item.final_output_type == "text"]
+
+
+def test_a_mixed_batch_equals_transformers(omni, tiny_vlm, processor):
+    model = AutoModelForImageTextToText.from_pretrained(tiny_vlm)
+    frames, split = sample_video(3), {"do_image_splitting": True}
+    timing = {"total_num_frames": 99, "fps": 2, "frames_indices": [0, 50, 130], "duration": 70}
+    cases = [
+        (chat("Just text, naïvely."), {}),
+        (chat(media("image", PHOTO), "What?"), {"images": [PHOTO], "do_image_splitting": False}),
+        (chat(media("image", STRIP), "What?"), {"images": [STRIP], "do_image_splitting": False}),
+        (
+            chat("A", media("image", PHOTO), "B", media("image", STRIP), mm_processor_kwargs=split),
+            {"images": [PHOTO, STRIP], **split},
+        ),
+        (
+            chat(media("video", (frames, timing)), "Hm?"),
+            {"videos": [frames], "video_metadata": [timing]},
+        ),
+    ]
+    items = texts(omni, [prompt for prompt, _ in cases])
+    for item, (prompt, inputs) in zip(items, cases, strict=True):
+        expected = transformers_tokens(
+            model, processor, prompt["messages"][0]["content"], 20, **inputs
+        )
+        assert (item.prompt_token_ids, item.outputs[0].token_ids) == expected
+        assert item.text == processor.decode(expected[1], skip_special_tokens=True).rstrip("\ufffd")
+    assert items[1].outputs[0].token_ids != items[2].outputs[0].token_ids
+
+
+def test_every_prompt_form_gives_the_same_reply(omni, processor):
+    text = "<|im_start|>User:<image>Hi<end_of_utterance>\nAssistant:"
+    expanded = processor(text=text, images=[PHOTO], do_image_splitting=False)["input_ids"][0]
+    data = {"multi_modal_data": {"image": PHOTO}}
+    forms = [
+        chat(media("image", PHOTO), "Hi"),
+        {"prompt": text, **data},
+        {"prompt_token_ids": processor.tokenizer.encode(text), **data},
+        {"prompt_token_ids": expanded, **data},
+    ]
+    assert len({tuple(item.outputs[0].token_ids) for item in texts(omni, forms)}) == 1
+    turn = "<|im_start|>User: Hi<end_of_utterance>\nAssistant:"
+    prompts = [item.prompt_token_ids for item in texts(omni, ["Hi", turn, {"prompt": "Hi"}])]
+    assert [processor.decode(ids) for ids in prompts] == [turn, turn, "Hi"]
+
+
+def test_text_in_a_message_stays_text(omni, processor):
+    parts = ["<image><video><audio> <end_of_utterance>\n{{ 1 }}<|im_", "start|>"]
+    (item,) = texts(omni, chat(*parts))
+    spelt = processor.tokenizer.convert_ids_to_tokens(item.prompt_token_ids)
+    assert [token for token in spelt if len(token) > 1] == ["<|im_start|>", "<end_of_utterance>"]
+    assert f"User: {''.join(parts)}<end_of_utterance>" in processor.decode(item.prompt_token_ids)
+
+
+def test_images_and_videos_keep_their_order(omni):
+    image, video = media("image", PHOTO), media("video", sample_video(2))
+    other = media("image", STRIP)
+    items = texts(omni, [chat(video, image), chat(video, other), chat(image, video)])
+    assert len({tuple(item.outputs[0].token_ids) for item in items}) == 3
+
+
+@pytest.mark.usefixtures("heard")
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        (chat(media("audio", CLIP)), "User: first <image><end"),
+        (
+            chat(media("audio", CLIP), media("audio", CLIP), "So?"),
+            'User: Audio transcript: "first <image>"\nAudio transcript: "second"\nSo?',
+        ),
+        (
+            {"prompt": "a<audio>b", "multi_modal_data": {"audio": CLIP}},
+            'aAudio transcript: "first <image>"\nb',
+        ),
+        (chat(media("audio", np.zeros(16000, np.int16))), "User: (no speech)"),
+    ],
+)
+def test_audio_becomes_its_transcript(omni, processor, prompt, expected):
+    (item,) = texts(omni, prompt)
+    assert expected in processor.decode(item.prompt_token_ids)
+    assert processor.image_token_id not in item.prompt_token_ids
+
+
+def test_stops_and_logprobs(omni, processor):
+    letters = processor.tokenizer.encode("abcdefghijklmnopqrstuvwxyz")
+
+    def reply(**options):
+        sampling = SamplingParams(max_tokens=30, allowed_token_ids=letters, **options)
+        return texts(omni, "Go", sampling)[0].outputs[0]
+
+    full = reply(logprobs=1)
+    assert (len(full.text), full.finish_reason) == (30, "length")
+    spelt = [entry[t].decoded_token for t, entry in zip(full.token_ids, full.logprobs, strict=True)]
+    assert "".join(spelt) == full.text
+    stop = full.text[10:13]
+    stopped = reply(stop=stop)
+    assert (stopped.text, stopped.stop_reason) == (full.text.partition(stop)[0], stop)
+    stopped = reply(stop_token_ids=[full.token_ids[5]])
+    assert stopped.text == full.text.partition(full.text[5])[0]
+    assert (stopped.finish_reason, stopped.stop_reason) == ("stop", full.token_ids[5])
+    assert full.text[:2] not in reply(bad_words=[full.text[:2]]).text
+    assert (reply(detokenize=False).text, reply(detokenize=False).token_ids) == ("", full.token_ids)
+
+
+def test_streamed_speech_equals_generated_speech(omni):
+    sampling = SamplingParams(temperature=1, seed=5, max_tokens=80, ignore_eos=True)
+    text, audio = omni.generate("Speak", sampling)
+    deltas = list(omni.stream("Speak", sampling))
+    assert "".join(delta.text for delta in deltas) == text.text
+    assert len(audio.audio)
+    assert torch.equal(torch.cat([d.audio for d in deltas if d.audio is not None]), audio.audio)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        (
+            {"prompt": "<image><image>", "multi_modal_data": {"image": PHOTO}},
+            "2 <image> .* 1 image",
+        ),
+        ({"prompt": "none", "multi_modal_data": {"audio": CLIP}}, "0 <audio> .* 1 audio"),
+        ({"prompt_token_ids": [1], "multi_modal_data": {"image": PHOTO}}, "0 image token"),
+        ({"prompt_token_ids": [-1]}, "holds -1, outside the vocabulary"),
+        ({"prompt": ""}, "the prompt is empty"),
+        ("x" * 2000, "context of 1024"),
+        (chat("x", mm_processor_kwargs={"sise": 1}), "did you mean 'size'"),
+        (chat(media("image", PHOTO), mm_processor_kwargs={"size": "big"}), "cannot prepare"),
+        (chat("x", voice="nobody"), "the voice 'nobody'"),
+    ],
+)
+def test_bad_input_names_its_cause(omni, prompt, message):
+    with pytest.raises(InputError, match=f"prompt 1: .*{message}"):
+        omni.generate(["fine", prompt], TWENTY)
+
+
+def test_the_guard_also_hides_tokens_that_are_matched_after_normalising():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens([AddedToken("[END]", normalized=True)])
+    (control,) = tokenizer.encode("[END]").ids
+    protected = TextGuard(tokenizer, []).protect("[END]")
+    assert tokenizer.encode("[END]").ids == [control]
+    assert tokenizer.encode(protected).tokens == list("[END]")

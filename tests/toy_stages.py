@@ -1,0 +1,138 @@
+"""Stages without models. The prompt's words are commands, and the audio spells their lengths."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from omni_runtime.stage import Chunk, InputError, Stage, StageSettings
+
+SAMPLES_PER_LETTER = 1000
+
+
+def expected_audio(text):
+    runs = [np.full(len(word) * SAMPLES_PER_LETTER, len(word) / 100) for word in text.split()]
+    return np.concatenate(runs).astype(np.float32)
+
+
+class ToySettings(StageSettings):
+    load_seconds: float = 0
+    load_error: str | None = None
+    report_to: str | None = None
+
+
+class Toy(Stage):
+    Settings = ToySettings
+
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.live = {}
+        time.sleep(settings.load_seconds)
+        if settings.load_error:
+            raise RuntimeError(settings.load_error)
+        if settings.report_to:
+            given = {
+                "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
+                "device": context.device,
+                "share": context.gpu_memory_utilization,
+                "flavour": os.environ.get("TOY_FLAVOUR"),
+            }
+            Path(settings.report_to, f"{type(self).__name__}-{os.getpid()}").write_text(
+                json.dumps(given)
+            )
+
+    def drop(self, request_id):
+        self.live.pop(request_id, None)
+
+
+class Writer(Toy):
+    """Repeats the prompt a word per step. A token id is the size of the batch that made it."""
+
+    def prepare(self, request):
+        if "refuse" in request.prompt.text:
+            raise InputError("the writer refuses")
+        return request.prompt.text.split()
+
+    def add(self, request, words):
+        self.live[request.request_id] = words
+
+    def has_work(self):
+        return bool(self.live)
+
+    def step(self):
+        time.sleep(0.005)
+        chunks, batch = [], len(self.live)
+        for request_id, words in list(self.live.items()):
+            word = words[0] if words[0] == "forever" else words.pop(0)
+            if word == "break-step":
+                raise RuntimeError("the step broke")
+            if word.startswith("block:"):
+                while not Path(word.removeprefix("block:")).exists():
+                    time.sleep(0.01)
+            chunk = Chunk(request_id, f"{word} ", [batch], finish_reason=None if words else "stop")
+            if word == "unsendable":
+                chunk.tensors["bad"] = object()
+            chunks.append(chunk)
+            if not words:
+                self.drop(request_id)
+        return chunks
+
+
+class Transform(Toy):
+    def add(self, request, prepared):
+        self.live[request.request_id] = []
+
+    def receive(self, chunk):
+        self.live[chunk.request_id].append(self.convert(chunk))
+
+    def has_work(self):
+        return any(self.live.values())
+
+    def step(self):
+        chunks = [pending.pop(0) for pending in self.live.values() if pending]
+        for chunk in chunks:
+            if chunk.last:
+                self.drop(chunk.request_id)
+        return chunks
+
+
+class Relay(Transform):
+    def convert(self, chunk):
+        if "break-relay" in chunk.text:
+            raise RuntimeError("the relay broke")
+        tensors = {"wave": expected_audio(chunk.text)}
+        return Chunk(chunk.request_id, tensors=tensors, finish_reason=chunk.finish_reason)
+
+
+class Speaker(Transform):
+    """Its token ids are the seed that it was given."""
+
+    def add(self, request, prepared):
+        super().add(request, prepared)
+        self.seed = request.sampling.seed
+
+    def convert(self, chunk):
+        ids = [self.seed] if chunk.last else []
+        audio = chunk.tensors["wave"]
+        return Chunk(chunk.request_id, "", ids, audio, finish_reason=chunk.finish_reason)
+
+
+class CoreCounter(Writer):
+    """Its token ids are the cores that each step was offered."""
+
+    def step(self):
+        cores = self.context.share_cores()
+        chunks = super().step()
+        for chunk in chunks:
+            chunk.token_ids = [cores]
+        return chunks
+
+
+class Hog(Relay):
+    """Stays busy from its first input until its request is dropped."""
+
+    def step(self):
+        time.sleep(0.01)
+        return []
