@@ -4,6 +4,7 @@ import secrets
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -105,6 +106,8 @@ class Coordinator:
                     self._host.send(ticket.route[0].address, [opening])
         except (TypeError, ValueError, OverflowError) as error:
             self._end(ticket, InputError(str(error)))
+        except EngineDeadError as error:
+            self._end(ticket, error)
         except Exception as error:
             self._end(ticket, EngineGenerateError(f"{type(error).__name__}: {error}"))
 
@@ -118,9 +121,16 @@ class Coordinator:
                     kind = InputError if message.bad_input else EngineGenerateError
                     self._end(ticket, kind(message.message))
                 elif isinstance(message, Numbered):
-                    ticket.deliver(message.stage_id, message.chunk, message.usage)
-                    if not ticket.unfinished:
-                        self._end(ticket)
+                    self._deliver(ticket, message)
+
+    def _deliver(self, ticket: Ticket, message: Numbered) -> None:
+        try:
+            ticket.deliver(message.stage_id, message.chunk, message.usage)
+        except Exception as error:
+            cause = f"stage {message.stage_id} sent a chunk that cannot be read: {error!r}"
+            self._end(ticket, EngineGenerateError(cause))
+        if not ticket.unfinished:
+            self._end(ticket)
 
     def on_death(self, addresses: list[Address], cause: str) -> None:
         with self._lock:
@@ -147,18 +157,28 @@ class Coordinator:
             if self._tickets.pop(ticket.key, None) is None:
                 return
             self._load.subtract(hop.address for hop in ticket.route)
-            if ticket.unfinished and not self.closed:
-                for hop in ticket.route:
-                    if hop.address not in self._dead:
-                        self._host.send(hop.address, [Abort(ticket.key)])
-            if error is None:
-                for stage_id in list(ticket.unfinished):
-                    ticket.deliver(stage_id, Chunk(ticket.key, finish_reason="abort"), {})
-            else:
+            if error is not None:
                 ticket.error = type(error)(f"prompt {ticket.index}: {error}")
-            if self._on_end:
-                self._on_end(ticket)
-            ticket.sink(ticket, None)
+            try:
+                if error is None:
+                    for stage_id in list(ticket.unfinished):
+                        ticket.deliver(stage_id, Chunk(ticket.key, finish_reason="abort"), {})
+                self._stop_unfinished_stages(ticket)
+                if self._on_end:
+                    self._on_end(ticket)
+            finally:
+                ticket.sink(ticket, None)
+
+    def _stop_unfinished_stages(self, ticket: Ticket) -> None:
+        """Also after a normal end, as a stage may finish before the one that feeds it."""
+        for hop in ticket.route:
+            if (
+                not self.closed
+                and hop.stage_id not in ticket.usage
+                and hop.address not in self._dead
+            ):
+                with suppress(EngineDeadError):
+                    self._host.send(hop.address, [Abort(ticket.key)])
 
     def check_health(self) -> None:
         for plan in self._plans:

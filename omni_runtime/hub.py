@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from .errors import ConfigError
 
@@ -12,9 +13,16 @@ def model_folder(model: str, patterns: list[str]) -> Path:
     if Path(model).is_dir():
         return Path(model)
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class SlowOnlyBar(tqdm):
+        """Shows a real download, and stays silent when the files are already here."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 3, "mininterval": 3})
 
     with _hub_errors(model):
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=SlowOnlyBar))
 
 
 def model_file(model: str, name: str) -> Path:

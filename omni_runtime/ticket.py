@@ -22,6 +22,8 @@ class Ticket:
     route: list[Hop] = field(default_factory=list)
     unfinished: dict[int, str] = field(default_factory=dict)
     """The output type of each stage that still owes the caller a last chunk."""
+    usage: dict[int, dict[str, float]] = field(default_factory=dict)
+    """What each stage that has finished reported of its work."""
     error: Exception | None = None
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     """The id that stages see. Callers may reuse theirs, while late chunks are still under way."""
@@ -29,7 +31,6 @@ class Ticket:
     _began: float = field(default_factory=time.perf_counter)
     _prompt_token_ids: list[int] | None = None
     _prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-    _usage: dict[int, dict[str, float]] = field(default_factory=dict)
     _first_ms: dict[str, float] = field(default_factory=dict)
     _text_tokens: int = 0
     _audio_samples: int = 0
@@ -37,7 +38,7 @@ class Ticket:
     def deliver(self, stage_id: int, chunk: Chunk, usage: dict[int, dict[str, float]]) -> None:
         """Turn a stage's chunk into a delta for the caller."""
         output_type = self.unfinished[stage_id]
-        self._usage |= usage
+        self.usage |= usage
         self._prompt_token_ids = chunk.prompt_token_ids or self._prompt_token_ids
         self._prompt_logprobs = chunk.prompt_logprobs or self._prompt_logprobs
         part = CompletionOutput(
@@ -74,19 +75,19 @@ class Ticket:
             del self.unfinished[stage_id]
             delta.metrics = self.metrics()
             delta.stage_durations = {
-                f"stage_{other}_gen_ms": used["gen_ms"] for other, used in self._usage.items()
+                f"stage_{other}_gen_ms": used["gen_ms"] for other, used in self.usage.items()
             }
-            delta.peak_memory_mb = self._usage.get(stage_id, {}).get("peak_memory_mb", 0.0)
+            delta.peak_memory_mb = self.usage.get(stage_id, {}).get("peak_memory_mb", 0.0)
         self.sink(self, delta)
 
     def metrics(self) -> dict[str, Any]:
         return {
             "num_tokens_in": len(self._prompt_token_ids or ()),
-            "num_tokens_out": int(self._usage.get(0, {}).get("num_tokens_out", self._text_tokens)),
+            "num_tokens_out": int(self.usage.get(0, {}).get("num_tokens_out", self._text_tokens)),
             "audio_duration_s": self._audio_samples / SAMPLE_RATE,
             **self._first_ms,
             "e2e_ms": self._elapsed_ms(),
-            "stage_metrics": {str(stage_id): used for stage_id, used in self._usage.items()},
+            "stage_metrics": {str(stage_id): used for stage_id, used in self.usage.items()},
         }
 
     def _elapsed_ms(self) -> float:

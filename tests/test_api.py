@@ -13,7 +13,7 @@ import pytest
 import soundfile
 import torch
 from helpers import TOY, live_counts, wait_until
-from toy_stages import expected_audio
+from toy_stages import Confused, expected_audio
 
 from omni_runtime import (
     AsyncOmni,
@@ -144,6 +144,8 @@ def test_prompts_are_not_mutated_and_none_give_none(omni):
     ("bad", "kind", "message"),
     [
         ({"promt": "x"}, InputError, "prompt 1: unknown key 'promt'; did you mean 'prompt'"),
+        ("stereo", EngineGenerateError, r"prompt 1: .*must be 1-D, not of shape \(1, 6000\)"),
+        ("exit", EngineGenerateError, "prompt 1: .*SystemExit: a library gave up"),
         ("refuse", InputError, "prompt 1: the writer refuses"),
         (
             {"prompt": "x", "multi_modal_data": {"image": b"junk"}},
@@ -168,6 +170,20 @@ def test_a_stage_survives_a_broken_step(omni):
         list(omni.stream("fine break-step"))
     assert omni.generate("again")[0].text == "again "
     assert omni.is_running
+
+
+def test_a_stage_that_finishes_early_stops_the_one_that_feeds_it(omni):
+    (item,) = omni.generate({"prompt": "enough forever", "modalities": ["audio"]})
+    assert item.outputs[0].finish_reason == "length"
+    wait_until(lambda: live_counts(omni.status()) == [0, 0, 0])
+
+
+def test_a_stage_that_always_raises_fails_its_requests_and_does_not_spin():
+    with inline(stage_0_class="toy_stages:Confused") as omni:
+        with pytest.raises(EngineGenerateError, match="a typo"):
+            omni.generate("hello")
+        omni.generate({"prompt": "again"}, on_error="return")
+    assert Confused.calls < 10
 
 
 def test_status_and_abort_are_answered_during_a_step(omni, tmp_path):
@@ -292,6 +308,10 @@ def test_keywords_of_vllm_omni_are_accepted_and_misspelt_ones_are_not():
         assert len(omni.default_sampling_params_list) == 3
     with pytest.raises(ConfigError, match="'init_timout'; did you mean 'init_timeout'"):
         inline(init_timout=3)
+    with pytest.raises(ConfigError, match="init_timeout must be a number of seconds"):
+        inline(init_timeout="3")
+    with pytest.raises(ConfigError, match=r"output_modalities: .*did you mean 'text'"):
+        inline(output_modalities=["txt"])
 
 
 def test_save_and_the_stats_log(tmp_path):

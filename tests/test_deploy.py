@@ -68,6 +68,9 @@ def test_a_users_stage_may_lie_beside_the_file(write_yaml):
     path = write_yaml(BASE + "stages: [{stage_id: 0, class: my_own_stage.Mine}]")
     with Omni(deploy_config=path, executor="inline", output_modalities=["text"]) as omni:
         assert omni.generate("plugged in")[0].text == "plugged in "
+    write_yaml("", "other/my_own_stage.py")
+    with pytest.raises(ConfigError, match=r"other/my_own_stage\.py is hidden by"):
+        load_deploy_config(write_yaml(path.read_text(), "other/deploy.yaml"))
 
 
 @pytest.mark.parametrize(

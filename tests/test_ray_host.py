@@ -12,7 +12,7 @@ import ray
 from helpers import TOY, live_counts, wait_until
 from toy_stages import SAMPLES_PER_LETTER, expected_audio
 
-from omni_runtime import ConfigError, EngineDeadError, EngineGenerateError, Omni
+from omni_runtime import ConfigError, EngineDeadError, EngineGenerateError, Omni, SamplingParams
 from omni_runtime.hosts.cores import usable_cores
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -40,8 +40,11 @@ def test_tensors_use_shared_memory_from_the_threshold_up():
         assert relay["bytes_shared"] == speaker["bytes_shared"] == 11 * SAMPLES_PER_LETTER * 4
         assert 4 * SAMPLES_PER_LETTER * 4 < relay["bytes_inline"] < five_letters
 
-        with pytest.raises(EngineGenerateError, match="type object cannot be sent"):
-            omni.generate("unsendable")
+        *good, bad = omni.generate(["a " * 200, "b " * 20 + "unsendable c"], on_error="return")
+        assert [item.error for item in good] == [None, None]
+        assert "type object cannot be sent" in bad.error
+        with pytest.raises(EngineGenerateError, match="could not read a message"):
+            omni.generate("x", SamplingParams(extra_args={"keys": {(1, 2): 3}}))
         wait_until(lambda: live_counts(omni.status()) == [0, 0, 0])
         started = pids(omni)
         assert len({*started, os.getpid()}) == 4

@@ -75,3 +75,24 @@ with omni_runtime.Omni(deploy_config={str(TOY)!r}, executor="inline") as omni:
 print(json.dumps([light, "ray" in sys.modules]))
 """
     assert run(script) == [["onnxruntime"], False]
+
+
+def test_ray_outlives_the_thread_that_started_it_and_never_restarts_by_itself():
+    script = f"""
+import json, time, ray
+from concurrent.futures import ThreadPoolExecutor
+from omni_runtime import Omni
+with ThreadPoolExecutor(1) as pool:
+    omni = pool.submit(Omni, deploy_config={str(TOY)!r}, output_modalities=["text"]).result()
+time.sleep(1)
+seen = [omni.generate("alive")[0].text]
+omni.close()
+setattr(ray, "init", lambda *args, **options: seen.append("started with its defaults"))
+for call in (omni.status, lambda: ray.put(1)):
+    try:
+        call()
+    except Exception:
+        seen.append("refused")
+print(json.dumps(seen))
+"""
+    assert run(script) == ["alive ", "refused", "refused"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -53,6 +54,8 @@ class Writer(Toy):
     def prepare(self, request):
         if "refuse" in request.prompt.text:
             raise InputError("the writer refuses")
+        if request.prompt.text == "exit":
+            sys.exit("a library gave up")
         return request.prompt.text.split()
 
     def add(self, request, words):
@@ -102,8 +105,10 @@ class Relay(Transform):
     def convert(self, chunk):
         if "break-relay" in chunk.text:
             raise RuntimeError("the relay broke")
-        tensors = {"wave": expected_audio(chunk.text)}
-        return Chunk(chunk.request_id, tensors=tensors, finish_reason=chunk.finish_reason)
+        wave = expected_audio(chunk.text)
+        tensors = {"wave": wave[None] if "stereo" in chunk.text else wave}
+        end = "length" if "enough" in chunk.text else chunk.finish_reason
+        return Chunk(chunk.request_id, tensors=tensors, finish_reason=end)
 
 
 class Speaker(Transform):
@@ -136,3 +141,12 @@ class Hog(Relay):
     def step(self):
         time.sleep(0.01)
         return []
+
+
+class Confused(Writer):
+    def has_work(self):
+        Confused.calls += 1
+        raise AttributeError("a typo")
+
+    num_waiting = has_work
+    calls = 0

@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..coordinator import Coordinator
-from ..deploy.loader import load_deploy_config
+from ..deploy.loader import SHARED_KEYS, load_deploy_config
 from ..deploy.placement import plan_workers
 from ..deploy.schema import StageConfig
-from ..engine.settings import EngineSettings
 from ..errors import ConfigError, EngineDeadError, InputError, suggest
 from ..hosts.base import Host, StartClock
 from ..prompts import ParsedPrompt, parse_modalities, parse_prompt
@@ -28,7 +27,7 @@ PromptInput = str | Mapping[str, Any]
 SamplingInput = SamplingParams | Sequence[SamplingParams | None] | None
 
 _EXECUTORS = ("ray", "inline")
-_CLI_KEYS = (*EngineSettings.model_fields, "async_chunk", "shm_threshold_bytes")
+_CLI_KEYS = (*SHARED_KEYS, "async_chunk", "shm_threshold_bytes")
 
 
 class OmniBase:
@@ -40,8 +39,8 @@ class OmniBase:
         executor: str = "ray",
         ray_address: str | None = None,
         output_modalities: Sequence[str] | None = None,
-        stage_init_timeout: float = 300,
-        init_timeout: float = 600,
+        stage_init_timeout: float | None = None,
+        init_timeout: float | None = None,
         log_stats: bool = False,
         log_dir: str | os.PathLike[str] | None = None,
         batch_timeout: float | None = None,
@@ -53,7 +52,10 @@ class OmniBase:
         Other keywords override the deploy file: `dtype="bfloat16"` for each stage that has the
         key, `stage_0_max_num_seqs=8` for one. `batch_timeout` and `worker_backend` have no effect.
         """
-        clock = StartClock(stage_init_timeout, init_timeout)
+        clock = StartClock(
+            _seconds("stage_init_timeout", stage_init_timeout, default=300),
+            _seconds("init_timeout", init_timeout, default=600),
+        )
         if executor not in _EXECUTORS:
             raise ConfigError(f"unknown executor '{executor}'; {suggest(executor, _EXECUTORS)}")
         if ray_address and executor != "ray":
@@ -61,7 +63,10 @@ class OmniBase:
         self._config = config = load_deploy_config(
             deploy_config, overrides | {"model": model}, _constructor_keywords()
         )
-        self._modalities = parse_modalities(output_modalities) or config.output_types
+        try:
+            self._modalities = parse_modalities(output_modalities) or config.output_types
+        except InputError as error:
+            raise ConfigError(f"output_modalities: {error}") from None
         if missing := set(self._modalities) - set(config.output_types):
             raise ConfigError(f"output_modalities: {config.path} makes no {missing.pop()}")
         self._stages = config.stages_for(self._modalities)
@@ -192,6 +197,14 @@ class OmniBase:
 
 def new_request_id(index: int) -> str:
     return f"{index}_{uuid.uuid4()}"
+
+
+def _seconds(name: str, value: object, default: float) -> float:
+    if value is None:
+        return default
+    if not isinstance(value, int | float) or not value > 0:
+        raise ConfigError(f"{name} must be a number of seconds above 0, not {value!r}")
+    return value
 
 
 def _constructor_keywords() -> list[str]:

@@ -2,7 +2,10 @@
 
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+from tqdm.auto import tqdm
 
 from ..errors import ConfigError
 from ..ticket import Ticket
@@ -23,7 +26,7 @@ class StatsLog:
     def __call__(self, ticket: Ticket) -> None:
         metrics = ticket.metrics()
         shown = " ".join(f"{key}={round(metrics[key], 1)}" for key in _SHOWN if key in metrics)
-        print(f"[stats] {ticket.request_id}: {ticket.error or shown}", file=sys.stderr)
+        _say(f"{ticket.request_id}: {ticket.error or shown}")
         if self._path:
             error = ticket.error and str(ticket.error)
             record = {"request_id": ticket.request_id, "error": error, **metrics}
@@ -31,4 +34,9 @@ class StatsLog:
                 with self._path.open("a", encoding="utf-8") as file:
                     file.write(json.dumps(record) + "\n")
             except OSError as problem:  # A full disk must not cost the caller a reply.
-                print(f"[stats] not written: {problem}", file=sys.stderr)
+                _say(f"not written: {problem}")
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # A closed pipe.
+        tqdm.write(f"[stats] {line}", file=sys.stderr)

@@ -1,7 +1,6 @@
 """Merges the layers and validates the result whole, before any weight loads."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +19,8 @@ _STAGE_KEYS = {field.alias or name for name, field in StageKeys.model_fields.ite
 _SHAREABLE_STAGE_KEYS = {"gpu_memory_utilization", "max_threads", "media_io_kwargs"}
 # Taken from vLLM-Omni's users and without effect: no remote code and no captured graph is run.
 _INERT_KEYS = {"trust_remote_code", "enforce_eager"}
+# Valid at the top level of any pipeline, whether or not one of its stages reads them.
+SHARED_KEYS = {*EngineSettings.model_fields, *_SHAREABLE_STAGE_KEYS, *_INERT_KEYS}
 
 
 class _Values:
@@ -71,8 +72,6 @@ def load_deploy_config(
         overrides.top["model"] = model = str(Path(model).resolve())
     path = find_deploy_file(deploy_config, model)
     layers = [*file_layers(path), overrides]
-    folders = list(dict.fromkeys(str(layer.file.parent) for layer in layers if layer.file))
-    sys.path += [folder for folder in folders if folder not in sys.path]
 
     top = _Values(str(path))
     for layer in layers:
@@ -82,7 +81,7 @@ def load_deploy_config(
 
     stages = [_resolve_stage(stage_id, layers, pipeline) for stage_id in _stage_ids(path, layers)]
     _check_top_keys(layers, stages, other_keywords)
-    config = DeployConfig(path, pipeline, stages, folders)
+    config = DeployConfig(path, pipeline, stages)
     _check_graph(config)
     return config
 
@@ -121,14 +120,15 @@ def _resolve_stage(stage_id: int, layers: list[Layer], pipeline: PipelineKeys) -
     keys = common.validate(StageKeys)
     if keys.input not in (range(stage_id) if stage_id else [None]):
         raise common.error("input", "input must be the stage_id of an earlier stage")
+    chosen = max(i for i, layer in enumerate(layers) if "class" in layer.stages.get(stage_id, {}))
+    file = layers[chosen].file
     try:
-        settings_model = import_stage(keys.class_path).Settings
+        settings_model = import_stage(keys.class_path, file and file.parent).Settings
     except ConfigError as error:
         raise common.error("class", f"class: {error}") from error.__cause__
 
     own_keys = set(settings_model.model_fields)
     # An overlay that swaps the class is not held to the keys of the class that it replaces.
-    chosen = max(i for i, layer in enumerate(layers) if "class" in layer.stages.get(stage_id, {}))
     _check_stage_keys(stage_id, layers[chosen:], own_keys)
     settings = {}
     for platform in PLATFORMS:
@@ -172,8 +172,7 @@ def _check_stage_keys(
 
 
 def _check_top_keys(layers: list[Layer], stages: list[StageConfig], others: Iterable[str]) -> None:
-    valid = {*PipelineKeys.model_fields, *EngineSettings.model_fields}
-    valid |= _SHAREABLE_STAGE_KEYS | _INERT_KEYS
+    valid = {*PipelineKeys.model_fields, *SHARED_KEYS}
     valid.update(*(stage.settings["cpu"] for stage in stages))
     for layer in layers:
         for key in layer.top:

@@ -1,7 +1,9 @@
 """The keys of a deploy file that the runtime itself reads."""
 
-import importlib
+import importlib.util
+import sys
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,8 +76,6 @@ class DeployConfig:
     path: Path
     pipeline: PipelineKeys
     stages: list[StageConfig]
-    import_folders: list[str]
-    """The folders of the deploy files, where a user's own stage modules may lie."""
 
     def stages_for(self, output_types: list[str]) -> list[StageConfig]:
         """The stages that make these outputs, and those that feed them."""
@@ -90,11 +90,13 @@ class DeployConfig:
         return [stage.final_output_type for stage in self.stages if stage.final_output_type]
 
 
-def import_stage(class_path: str) -> type[Stage]:
-    """The class that `package.module:Class` or `package.module.Class` names."""
+def import_stage(class_path: str, folder: Path | None = None) -> type[Stage]:
+    """The class that `module:Class` or `module.Class` names. The module may lie in `folder`."""
     module_name, _, class_name = class_path.rpartition(":" if ":" in class_path else ".")
     if not module_name:
         raise ConfigError(f"expected an import path like 'module:Class', not '{class_path}'")
+    if folder is not None:
+        _make_importable(module_name.partition(".")[0], folder)
     try:
         module = importlib.import_module(module_name)
     except Exception as error:  # Importing runs the user's own code.
@@ -113,3 +115,19 @@ def import_stage(class_path: str) -> type[Stage]:
     if missing := sorted(stages[class_name].__abstractmethods__):
         raise ConfigError(f"'{class_path}' does not define {', '.join(missing)}")
     return stages[class_name]
+
+
+def _make_importable(name: str, folder: Path) -> None:
+    own = PathFinder.find_spec(name, [str(folder)])
+    if own is None:
+        return
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # For good: the Ray host hands the path on to the actors.
+    found = importlib.util.find_spec(name)
+    if (
+        own.origin
+        and found
+        and found.origin
+        and Path(own.origin).resolve() != Path(found.origin).resolve()
+    ):
+        raise ConfigError(f"{own.origin} is hidden by {found.origin}; give it another name")

@@ -15,7 +15,7 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import PipelineKeys
 from . import envelope
 from .cores import CoreBoard, map_counts
-from .messages import CALLER, Address, Message
+from .messages import CALLER, Address, Failure, Message
 from .worker import Worker
 
 Parcel = tuple[bytes, list[Any]]
@@ -25,9 +25,10 @@ Parcel = tuple[bytes, list[Any]]
 CONCURRENCY_GROUPS = {"outgoing": 1, "control": 4}
 
 
-def send_to_actor(actor: Any, stage_id: int, parcel: Parcel) -> None:
+def send_to_actor(actor: Any, stage_id: int, messages: list[Message], parcel: Parcel) -> None:
+    request_ids = list({message.request_id for message in messages})
     # As top-level arguments, the references are resolved by Ray before the method runs.
-    actor.deliver.remote(stage_id, parcel[0], *parcel[1])
+    actor.deliver.remote(stage_id, request_ids, parcel[0], *parcel[1])
 
 
 class StageActor:
@@ -59,8 +60,14 @@ class StageActor:
         )
         self._worker.wait_until_loaded()
 
-    def deliver(self, stage_id: int, data: bytes, *large: np.ndarray) -> None:
-        self._worker.deliver(stage_id, envelope.decode(data, large))
+    def deliver(
+        self, stage_id: int, request_ids: list[str], data: bytes, *large: np.ndarray
+    ) -> None:
+        try:
+            self._worker.deliver(stage_id, envelope.decode(data, large))
+        except Exception as error:  # No one waits for this call, so Ray would only log it.
+            cause = f"stage {stage_id} could not read a message: {error!r}"
+            self._send(stage_id, CALLER, [Failure(key, cause, False) for key in request_ids])
 
     def _send(self, source: int, address: Address, messages: list[Message]) -> None:
         data, large = envelope.encode(messages, self._pipeline.shm_threshold_bytes)
@@ -70,7 +77,7 @@ class StageActor:
         if address == CALLER:
             self._to_caller.put(parcel)
         else:
-            send_to_actor(self._peers[address], address[0], parcel)
+            send_to_actor(self._peers[address], address[0], messages, parcel)
 
     @ray.method(concurrency_group="outgoing")
     def collect(self) -> list[Parcel]:

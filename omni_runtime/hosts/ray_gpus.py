@@ -25,7 +25,7 @@ def actor_options(plans: list[WorkerPlan], cleanup: ExitStack) -> list[dict[str,
         return [{} for _ in plans]
     count = max(cards) + 1
     group = placement_group([{"GPU": 1}] * count, strategy="PACK")
-    cleanup.callback(remove_placement_group, group)
+    cleanup.callback(lambda: ray.is_initialized() and remove_placement_group(group))
     if not group.wait(_RESERVE_TIMEOUT_S):
         raise ConfigError(
             f"the layout needs {count} GPU(s), but Ray has "

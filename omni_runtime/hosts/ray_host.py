@@ -65,9 +65,10 @@ class RayHost(Host):
             self._readers.append(reader)
 
     def send(self, address: Address, messages: list[Message]) -> None:
+        _require_ray()
         data, large = envelope.encode(messages, self._threshold)
         parcel = data, [ray.put(array) for array in large]
-        send_to_actor(self._by_address[address], address[0], parcel)
+        send_to_actor(self._by_address[address], address[0], messages, parcel)
 
     def status(self) -> dict[Address, dict[str, Any]]:
         idle = {"running": 0, "waiting": 0}
@@ -79,6 +80,7 @@ class RayHost(Host):
         return self._ask_live_actors("profile", start, stage_ids)
 
     def _ask_live_actors(self, method: str, *args: Any) -> dict[Address, Any]:
+        _require_ray()
         calls = [(plan, getattr(actor, method).remote(*args)) for plan, actor in self._actors]
         answers = {}
         for plan, call in calls:
@@ -97,6 +99,11 @@ class RayHost(Host):
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def _require_ray() -> None:
+    if not ray.is_initialized():
+        raise EngineDeadError("Ray has been shut down")
 
 
 def _await_start(calls: dict[Any, WorkerPlan], clock: StartClock) -> None:
@@ -119,6 +126,7 @@ def _await_start(calls: dict[Any, WorkerPlan], clock: StartClock) -> None:
 def _read(plan: WorkerPlan, actor: Any, listener: Listener) -> None:
     try:
         while True:
+            _require_ray()
             for data, references in ray.get(actor.collect.remote()):
                 large = ray.get(references) if references else []
                 listener.on_messages(envelope.decode(data, large))

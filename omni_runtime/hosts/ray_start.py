@@ -4,14 +4,15 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants, services
+from ray._private import auto_init_hook, ray_constants, services
 
 from ..errors import ConfigError
 
@@ -33,6 +34,8 @@ def ray_session(address: str | None = None, *, num_gpus: int | None = None) -> I
     """
     global _holders, _address
     address = None if address == "local" else address
+    # Otherwise any Ray call that comes after a shutdown starts a new Ray, with its defaults.
+    auto_init_hook.enable_auto_connect = False
     with _lock:
         if not ray.is_initialized():
             _owned.close()
@@ -77,15 +80,36 @@ def _connection(address: str | None, num_gpus: int | None) -> Iterator[None]:
             "object_store_memory": _store_bytes(),
             "num_gpus": num_gpus,
         }
+        closed = threading.Event()
+        stack.callback(closed.set)
         stack.callback(ray.shutdown)
+        options = {} if address else embedded
         try:
-            ray.init(
-                address or "local", logging_level=logging.ERROR, **({} if address else embedded)
+            _on_lasting_thread(
+                lambda: ray.init(address or "local", logging_level=logging.ERROR, **options), closed
             )
         except (ConnectionError, ValueError) as error:
             action = f"join the Ray cluster at '{address}'" if address else "start Ray"
             raise ConfigError(f"cannot {action}: {error}") from error
         yield
+
+
+def _on_lasting_thread(start: Callable[[], object], closed: threading.Event) -> None:
+    """Linux kills Ray's processes when the thread that started them exits."""
+    if threading.current_thread() is threading.main_thread():
+        start()
+        return
+    started: Future[object] = Future()
+
+    def hold() -> None:
+        try:
+            started.set_result(start())
+        except BaseException as error:
+            started.set_exception(error)
+        closed.wait()
+
+    threading.Thread(target=hold, name="ray-parent", daemon=True).start()
+    started.result()
 
 
 def _no_dashboard(*_args: object, **_kwargs: object) -> tuple[None, None]:

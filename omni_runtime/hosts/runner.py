@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..errors import InputError
 from ..stage import Chunk, Request, Stage
 from .cores import CoreBoard
@@ -22,6 +24,8 @@ from .messages import CALLER, Abort, Address, Failure, Hop, Message, Numbered, O
 logger = logging.getLogger(__name__)
 
 _PREPARE_THREADS = 2
+# `sys.exit` in a stage, or in a library under it, would end its thread without a word.
+_STAGE_ERRORS = (Exception, SystemExit)
 
 
 @dataclass
@@ -89,30 +93,37 @@ class StageRunner:
         self._board.set_busy(True)
         _fulfil(loaded, lambda: setattr(self, "_stage", build()))
         self._stage: Stage
-        if loaded.exception():
-            self._board.set_busy(False)
-            return
         busy = False
-        while not self._stopping:
+        while not self._stopping and not loaded.exception():
             self._board.set_busy(busy)
             try:
-                if not busy:
-                    self._inbox.get()()
-                for _ in range(self._inbox.qsize()):
-                    self._inbox.get()()
-                self._flush()
-                if self._stage.has_work():
-                    self._step()
-                self._flush()
-                busy = self._stage.has_work()
-            except Exception as error:  # No one request is to blame, and the stage lives on.
+                busy = self._turn(wait=not busy)
+            except _STAGE_ERRORS as error:  # No one request is to blame, and the stage lives on.
                 logger.exception("Stage '%s' failed in a step", self._name)
                 for request_id in [key for key, live in self._live.items() if live.early is None]:
                     self._fail(request_id, error, logged=True)
-                self._inbox.put(lambda: None)  # Another turn, to send the failures.
+                self._count(queued=0)
+                self._flush()
                 busy = False
+        self._board.set_busy(False)
         self._live.clear()
-        del self._stage
+        vars(self).pop("_stage", None)  # Frees the weights, even if the caller keeps the engine.
+
+    def _turn(self, wait: bool) -> bool:
+        """Take what has arrived and run a step. Returns whether there is more to do."""
+        for _ in range(max(wait, self._inbox.qsize())):
+            self._inbox.get()()
+        if self._stage.has_work():
+            self._count(self._stage.num_waiting())
+            self._flush()
+            self._step()
+        self._count(self._stage.num_waiting())
+        self._flush()
+        return self._stage.has_work()
+
+    def _count(self, queued: int) -> None:
+        waiting = queued + sum(live.early is not None for live in self._live.values())
+        self.counts = {"running": len(self._live) - waiting, "waiting": waiting}
 
     def _step(self) -> None:
         self._board.set_busy(True)
@@ -129,7 +140,7 @@ class StageRunner:
                     self._receive(message)
                 else:
                     self._abort(message.request_id)
-            except Exception as error:
+            except _STAGE_ERRORS as error:
                 self._fail(message.request_id, error)
 
     def _open(self, opening: Open) -> None:
@@ -151,7 +162,7 @@ class StageRunner:
         try:
             self._stage.context.share_cores()
             outcome = partial(self._add, request, self._stage.prepare(request))
-        except Exception as error:
+        except _STAGE_ERRORS as error:
             outcome = partial(self._fail, request.request_id, error)
         self._board.set_busy(False)
         self._inbox.put(outcome)
@@ -164,7 +175,7 @@ class StageRunner:
             self._stage.add(request, prepared)
             for chunk in early:
                 self._stage.receive(chunk)
-        except Exception as error:
+        except _STAGE_ERRORS as error:
             self._fail(request.request_id, error)
 
     def _receive(self, message: Numbered) -> None:
@@ -183,6 +194,10 @@ class StageRunner:
 
     def _emit(self, chunk: Chunk) -> None:
         if (live := self._live.get(chunk.request_id)) is None:
+            return
+        if chunk.audio is not None and np.ndim(chunk.audio) != 1:
+            shape = tuple(np.shape(chunk.audio))
+            self._fail(chunk.request_id, ValueError(f"audio must be 1-D, not of shape {shape}"))
             return
         live.tokens_out += len(chunk.token_ids)
         message = Numbered(live.sent, chunk, self._stage_id)
@@ -212,10 +227,10 @@ class StageRunner:
         if live.early is None:
             try:
                 self._stage.drop(request_id)
-            except Exception:
+            except _STAGE_ERRORS:
                 logger.exception("Stage '%s' could not drop a request", self._name)
 
-    def _fail(self, request_id: str, error: Exception, logged: bool = False) -> None:
+    def _fail(self, request_id: str, error: BaseException, logged: bool = False) -> None:
         if isinstance(error, InputError):
             failure = Failure(request_id, str(error), bad_input=True)
         else:
@@ -228,23 +243,26 @@ class StageRunner:
 
     def _flush(self) -> None:
         """Send one message to each destination: the stages first, as speech waits on them."""
-        waiting = sum(live.early is not None for live in self._live.values())
-        waiting += self._stage.num_waiting()
-        self.counts = {"running": len(self._live) - waiting, "waiting": waiting}
         while self._outbox:
             address = max(self._outbox)
-            messages = self._outbox.pop(address)
-            try:
-                self._send(address, messages)
-            except Exception as error:
-                for request_id in {m.request_id for m in messages if isinstance(m, Numbered)}:
-                    self._fail(request_id, error)
+            self._send_or_fail(address, self._outbox.pop(address))
+
+    def _send_or_fail(self, address: Address, messages: list[Message]) -> None:
+        try:
+            self._send(address, messages)
+        except Exception as error:
+            request_ids = dict.fromkeys(message.request_id for message in messages)
+            if len(request_ids) > 1:  # Find the request at fault, and spare the others.
+                for request_id in request_ids:
+                    self._send_or_fail(address, [m for m in messages if m.request_id == request_id])
+            elif any(isinstance(message, Numbered | Open) for message in messages):
+                self._fail(messages[0].request_id, error)
 
 
 def _fulfil(future: Future[Any], function: Callable[[], Any]) -> None:
     try:
         future.set_result(function())
-    except Exception as error:
+    except _STAGE_ERRORS as error:
         future.set_exception(error)
 
 
