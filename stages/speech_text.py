@@ -1,42 +1,37 @@
 """Cuts a reply, as it is written, into pieces of plain text to speak."""
 
 import re
-import unicodedata
 
-_TITLES = {
-    "dr",
-    "mr",
-    "mrs",
-    "ms",
-    "prof",
-    "st",
-    "mt",
-    "sr",
-    "jr",
-    "gen",
-    "capt",
-    "lt",
-    "rev",
-    "vs",
-}
-_BEFORE_NUMBERS = {"no", "fig", "vol", "p", "pp", "approx", "ca", "ch", "sec", "jan", "feb", "mar"}
-_BEFORE_NUMBERS |= {"apr", "jun", "jul", "aug", "sep", "sept", "oct", "nov", "dec"}
+from .plain_words import plain_word
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_TITLES = _words("dr mr mrs ms prof st mt sr jr gen capt lt rev vs")
+_BEFORE_NUMBERS = _words(
+    "no fig vol p pp approx ca ch sec jan feb mar apr jun jul aug sep sept oct nov dec"
+)
+# After "U.S." or "Main St.", only a word like these shows that a new sentence has begun.
+_SENTENCE_OPENERS = _words(
+    "The This That These Those It Its He She They We You There But However In"
+)
 # A phrase that ends on one of these sounds broken off, and "a" would be read as the letter.
-_LEANING_WORDS = {"a", "an", "the", "of", "to", "in", "on", "at", "by", "for", "with", "from", "as"}
-_LEANING_WORDS |= {"and", "or", "but", "is", "are", "was", "were", "be", "that", "its", "my", "i"}
+_LEANING_WORDS = _words(
+    "a an the of to in on at by for with from as and or but is are was were be that its my i"
+)
 
-_UNSPACED_STOPS = "。！？"
+# These need no space after them, and no look at what follows.
+_SURE_STOPS, _UNSPACED_PAUSES = tuple("。！？।॥؟۔"), tuple("，、；")
+_PAUSES = (*",;:،", *_UNSPACED_PAUSES)
 _OPENERS, _CLOSERS = "\"'“‘(«", "\"'”’)»"
+_INITIALS = re.compile(r"(?:[A-Z]\.){2,}|[A-HJ-Z]\.")
+_LIST_LABEL = re.compile(r"\d+[.)]|[A-Fa-f][.)]")
+
 _MAX_WORD_CHARACTERS = 120
 # Bounds on one piece, and so on one step of the talker. Past the first, any comma ends it.
 _LONG_CHARACTERS, _MAX_CHARACTERS = 160, 320
-
-_LINE_MARK = re.compile(r"#{1,6}|>+|[-+*•]|(```|~~~).*")
-_RULE = re.compile(r"[-=_*:|]{2,}|\||#+|\[[xX]\]")
-_LINK_TARGET = re.compile(r"\]\((?:[^()]|\([^()]*\))*\)?")
-_TAG = re.compile(r"</?(?:br|hr|p|b|i|u|em|strong|code|pre|sub|sup|li|ul|ol)/?>")
-_MARKS = re.compile(r"!\[|[\[\]`\\]|~~|\*{2,}|(?<!\d)\*|\*(?!\d)|^#+(?=\D)")
-_INITIALS = re.compile(r"(?:[A-Z]\.){2,}|[A-HJ-Z]\.")
 
 
 class Segmenter:
@@ -52,59 +47,70 @@ class Segmenter:
         self._word = ""
         self._words: list[str] = []
         self._line_start = True
-        self._list_number = False
+        self._is_label = False
         self._undecided = False
+        self._link_depth = 0
         self._pieces: list[str] = []
 
     def feed(self, text: str, last: bool = False) -> list[str]:
         """The pieces that this text completes."""
         for character in text + "\n" * last:
-            if character.isspace():
+            if character == "\n":
                 self._end_word()
-                if character == "\n":
-                    self._cut(".")
-                    self._line_start = True
-                continue
-            if self._undecided:
-                self._decide(character)
-            self._word += character
-            if character in _UNSPACED_STOPS or len(self._word) >= _MAX_WORD_CHARACTERS:
+                self._cut(".")
+                self._line_start, self._link_depth = True, 0
+            elif self._link_depth or (character == "(" and self._word.endswith("]")):
+                self._link_depth += (character == "(") - (character == ")")
+            elif character.isspace():
                 self._end_word()
+            else:
+                if self._undecided:
+                    self._decide(character)
+                self._word += character
+                ends_word = character in _SURE_STOPS or character in _UNSPACED_PAUSES
+                if ends_word or len(self._word) >= _MAX_WORD_CHARACTERS:
+                    self._end_word()
         pieces, self._pieces = self._pieces, []
         return pieces
 
     def _end_word(self) -> None:
-        raw, self._word = self._word, ""
-        if not raw or (self._line_start and _LINE_MARK.fullmatch(raw)) or _RULE.fullmatch(raw):
+        word, self._word = plain_word(self._word, self._line_start), ""
+        if not word:
             return
-        if word := raw if raw == "*" else _plain(raw):
-            self._list_number = self._line_start and word.rstrip(".)").isdecimal()
-            self._line_start = False
-            self._words.append(word)
-            self._undecided = True
+        if self._words and not self._is_label and _is_abbreviation(self._words[-1]):
+            self._settle_abbreviation(word)
+        self._is_label = self._line_start and bool(_LIST_LABEL.fullmatch(word))
+        self._line_start, self._undecided = False, True
+        self._words.append(word)
+
+    def _settle_abbreviation(self, following: str) -> None:
+        """End the sentence at its dot, or take the dot off: the phonemiser would pause there."""
+        *before, word = self._words
+        in_a_name = _INITIALS.fullmatch(following) or (before and before[-1][0].isupper())
+        if following.rstrip(",") in _SENTENCE_OPENERS:
+            self._cut(".")
+        elif len(word) > 2 or (in_a_name and word != "A."):
+            self._words[-1] = word[:-1]
 
     def _decide(self, following: str) -> None:
         """Whether to cut after the last word, now that the next one's first character is known."""
         self._undecided = False
         word = self._words[-1].rstrip(_CLOSERS)
         length = sum(map(len, self._words)) + len(self._words)
-        stem = word.lstrip(_OPENERS)
-        if (stem.endswith(".") and stem[:-1].lower() in _TITLES) or _INITIALS.fullmatch(stem):
-            self._words[-1] = word[:-1]  # The phonemiser would end a sentence at the dot.
-        elif not self._list_number and _ends_sentence(word, following):
+        may_end = not self._is_label and not _is_abbreviation(self._words[-1])
+        if may_end and _ends_sentence(word, following):
             self._cut(".")
-        elif self._is_phrase(word, length):
-            self._cut(",")
-        if self._words and length >= _MAX_CHARACTERS:
+        elif length >= _MAX_CHARACTERS or (may_end and self._is_phrase(word, length)):
             self._cut(",")
 
     def _is_phrase(self, word: str, length: int) -> bool:
-        at_pause = word.endswith((",", ";", ":"))
+        at_pause = word.endswith(_PAUSES)
         if not self._word_limits:
             return at_pause and length >= _LONG_CHARACTERS
-        spare = len(self._words) - self._word_limits[0]
-        leans = word.lower() in _LEANING_WORDS or word.endswith(".")
-        return (at_pause and len(self._words) >= 3) or spare >= (3 if leans else 0)
+        if word.endswith(_UNSPACED_PAUSES) or (at_pause and len(self._words) >= 3):
+            return True
+        leans = word.lower() in _LEANING_WORDS or word.endswith(".") or word[-1:].isdecimal()
+        return len(self._words) >= self._word_limits[0] + (3 if leans else 0)
 
     def _cut(self, punctuation: str) -> None:
         piece, self._words, self._undecided = " ".join(self._words), [], False
@@ -114,8 +120,13 @@ class Segmenter:
             del self._word_limits[:1]
 
 
+def _is_abbreviation(word: str) -> bool:
+    stem = word.lstrip(_OPENERS)
+    return (stem.endswith(".") and stem[:-1].lower() in _TITLES) or bool(_INITIALS.fullmatch(stem))
+
+
 def _ends_sentence(word: str, following: str) -> bool:
-    if word.endswith(tuple(_UNSPACED_STOPS)):
+    if word.endswith(_SURE_STOPS):
         return True
     if following.islower():
         return False
@@ -123,18 +134,3 @@ def _ends_sentence(word: str, following: str) -> bool:
         return word.endswith(("!", "?", "…"))
     stem = word.lstrip(_OPENERS)[:-1].lower()
     return stem not in ("e.g", "i.e") and not (following.isdecimal() and stem in _BEFORE_NUMBERS)
-
-
-def _plain(word: str) -> str:
-    """A word without its Markdown marks, emoji and control characters."""
-    word = _MARKS.sub("", _TAG.sub(" ", _LINK_TARGET.sub("", word)))
-    word = re.sub(r"^<(http\S+)>", r"\1", word).replace("_", " ").replace("|", " ")
-    spoken = "".join(character for character in word if not _is_silent(character))
-    return re.sub(r" +(?=[.,;:!?])", "", " ".join(spoken.split()))
-
-
-def _is_silent(character: str) -> bool:
-    category = unicodedata.category(character)
-    if category in ("Cc", "Cn", "Co") or character in "\ufe0f\ufeff\u200b":
-        return True
-    return category in ("So", "Sk") and character >= "\u2190"

@@ -15,6 +15,7 @@ from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.stage import (
     Chunk,
     ConfigError,
+    InputError,
     Logprob,
     Prompt,
     Request,
@@ -97,13 +98,21 @@ class Thinker(Stage):
             list(model_input.token_ids),
             embeddings,
             self._eos_token_ids,
-            banned_phrases=[
-                self._family.tokenizer.encode(lead + word.strip(), add_special_tokens=False).ids
-                for word in request.sampling.bad_words
-                for lead in ("", " ")
-                if word.strip()
-            ],
+            self._banned_phrases(request.sampling.bad_words),
         )
+
+    def _banned_phrases(self, words: list[str]) -> list[list[int]]:
+        """Each word's tokens, at the start of a text and after a space."""
+        phrases = []
+        for word in words:
+            bare, spaced = (
+                self._family.tokenizer.encode(lead + word.strip(), add_special_tokens=False).ids
+                for lead in ("", " ")
+            )
+            if not bare:
+                raise InputError(f"bad_words holds {word!r}, which has no tokens")
+            phrases += [bare, spaced]
+        return phrases
 
     def add(self, request: Request, prepared: Sequence) -> None:
         self._engine.add(prepared)

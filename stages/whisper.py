@@ -11,7 +11,22 @@ from omni_runtime.media import Audio
 
 _SAMPLE_RATE = 16_000
 _WINDOW_SAMPLES = 30 * _SAMPLE_RATE
-_SILENCE_PEAK = 1e-4  # Whisper invents words for silence.
+_FRAME_SAMPLES = _SAMPLE_RATE // 10
+_QUIET_RMS = 0.002  # -54 dB
+_KEPT_QUIET_FRAMES = 5
+
+
+def without_silence(samples: np.ndarray) -> np.ndarray:
+    """Keep half a second of quiet round each sound, as Whisper invents words for long silence."""
+    starts = np.arange(0, len(samples), _FRAME_SAMPLES)
+    if not len(starts):
+        return samples
+    lengths = np.diff(starts, append=len(samples))
+    rms = np.sqrt(np.add.reduceat(samples**2, starts) / lengths)
+    # In a very quiet recording, speech is what stands out from the background.
+    sounding = rms > min(_QUIET_RMS, max(3 * np.quantile(rms, 0.1), 1e-4))
+    near_sound = np.convolve(sounding, np.ones(2 * _KEPT_QUIET_FRAMES + 1)) > 0
+    return samples[np.repeat(near_sound[_KEPT_QUIET_FRAMES:-_KEPT_QUIET_FRAMES], lengths)]
 
 
 class Transcriber:
@@ -31,10 +46,8 @@ class Transcriber:
         self._model = model.to(self._device)
 
     def transcribe(self, audio: Audio) -> str:
-        samples = audio.resampled(_SAMPLE_RATE)
-        if np.abs(samples).max(initial=0) < _SILENCE_PEAK:
-            return ""
-        return self._recognise(samples)
+        samples = without_silence(audio.resampled(_SAMPLE_RATE))
+        return self._recognise(samples) if len(samples) else ""
 
     def _recognise(self, samples: np.ndarray) -> str:
         # Past one window, Whisper moves on from the last timestamp, so no word is cut in two.
@@ -43,7 +56,7 @@ class Transcriber:
             if self._model is None:
                 self._load()
             inputs = self._processor.feature_extractor(
-                np.array(samples),
+                samples,
                 sampling_rate=_SAMPLE_RATE,
                 truncation=False,
                 padding="longest" if long_form else "max_length",

@@ -3,6 +3,7 @@ import functools
 import http.server
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -35,13 +36,14 @@ def server(tmp_path):
 
 
 def test_every_source_of_an_image_gives_its_pixels(tmp_path, server):
-    data, path = encoded(Image.fromarray(PIXELS)), tmp_path / "named-wrong.jpg"
+    data, path = encoded(Image.fromarray(PIXELS)), tmp_path / "named wröng.jpg"
     path.write_bytes(data)
     for source in (
         path,
         str(path),
         path.as_uri(),
         data,
+        *[io.BytesIO(data)] * 2,
         f"data:image/png;base64,{base64.b64encode(data).decode()}",
         f"{server}/{path.name}",
         Image.fromarray(PIXELS),
@@ -60,6 +62,21 @@ def test_images_are_upright_and_laid_on_white():
     np.testing.assert_array_equal(upright, np.rot90(PIXELS, -1))
     assert load_image(Image.new("RGBA", (1, 1), (0, 0, 0, 0))).tolist() == [[[255, 255, 255]]]
     assert load_image(Image.new("I;16", (1, 1), 0x4000)).tolist() == [[[64, 64, 64]]]
+
+
+def test_floats_that_overshoot_a_little_are_still_from_0_to_1():
+    assert load_image(np.array([[-0.01, 0.2, 1.02]]))[0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_a_lazy_pil_image_can_be_shared_but_not_closed(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (600, 600, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as lazy, ThreadPoolExecutor(4) as pool:
+        assert all((image == pixels).all() for image in pool.map(load_image, [lazy] * 4))
+    with Image.open(tmp_path / "a.png") as closed:
+        pass
+    with pytest.raises(InputError, match="closed before it was loaded"):
+        load_image(closed)
 
 
 def test_every_source_of_audio_gives_its_samples(tmp_path):

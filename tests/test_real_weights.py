@@ -17,6 +17,7 @@ from omni_runtime import Omni, SamplingParams
 from omni_runtime.engine.scheduler import Scheduler
 from omni_runtime.media import load_audio
 from omni_runtime.samples import sample_audio
+from omni_stages.whisper import without_silence
 
 pytestmark = pytest.mark.real_weights
 
@@ -88,14 +89,17 @@ def test_whisper_understands_the_speech(omni):
 
 
 def test_audio_longer_than_whispers_window_is_heard_to_its_end(omni, processor):
+    talk = omni.generate(QUESTIONS[2:6], SamplingParams(min_tokens=40, max_tokens=40))[1::2]
+    middle = soxr.resample(np.concatenate([item.audio for item in talk]), 24000, 16000)
+    assert len(without_silence(middle)) > 35 * 16000
     weather, train = (load_audio(sample_audio(index)).samples for index in (0, 1))
-    pause = np.zeros(13 * 16000, np.float32)
-    clip = np.concatenate([weather, pause, train, pause, weather, pause[:16000], train])
-    assert len(clip) > 35 * 16000
+    clip = np.concatenate([weather, middle, train, np.zeros(40 * 16000, np.float32)])
     prompt = chat(media("audio", clip), modalities=["text"])
     (item,) = omni.generate(prompt, SamplingParams(max_tokens=1))
     heard = processor.decode(item.prompt_token_ids)
-    assert (heard.count("sunny and warm"), heard.count("train to London")) == (2, 2), heard
+    assert "User: The weather will be sunny" in heard
+    assert "in the morning.<end_of_utterance>" in heard
+    assert len(heard.split()) > 110, heard
 
 
 def test_real_speech_is_transcribed(omni, processor, real_media):

@@ -28,6 +28,11 @@ def test_draws_follow_the_tempered_distribution():
     assert ((counts - expected) ** 2 / expected).sum() < 16.3  # Chi-squared, p = 0.001.
 
 
+def test_any_temperature_respects_the_allowed_tokens():
+    params = SamplingParams(temperature=1e300, allowed_token_ids=[2])
+    assert sample(torch.zeros(1, 4), [Sequence("r", params, [0])]) == [2]
+
+
 def choose(logits, prompt=(0,), reply=(), banned=(), **options):
     sequence = Sequence("r", SamplingParams(temperature=0, **options), [*prompt, *reply])
     sequence.num_sampled, sequence.banned_phrases = len(reply), list(banned)

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from omni_stages.plain_words import english_prices
 from omni_stages.speech_text import Segmenter
 
 OPENING = "Hello. Listen. "  # Uses up the two short pieces with which a reply starts.
@@ -24,6 +25,14 @@ def test_speech_starts_after_a_few_words_and_then_goes_by_sentence():
 
 def test_the_first_piece_does_not_break_off_on_a_little_word():
     assert pieces("The image shows a cat on grass.") == ["The image shows a cat,", "on grass."]
+    assert pieces("It costs about $5 million now.") == ["It costs about $5 million,", "now."]
+    assert pieces("今天天气很好，我们去公园。") == ["今天天气很好，", "我们去公园。"]
+
+
+def test_prices_are_said_as_people_say_them():
+    assert english_prices("$5.99, €1, £0.50, $2.5 million, $1,200.00.") == (
+        "5 dollars 99, 1 euro, 50 pence, 2.5 million dollars, 1,200 dollars."
+    )
 
 
 @pytest.mark.parametrize(
@@ -36,6 +45,15 @@ def test_the_first_piece_does_not_break_off_on_a_little_word():
         ("J. K. Rowling saw Fig. 3 there.", ["J K Rowling saw Fig. 3 there."]),
         ('He said "stop." Then he left.', ['He said "stop."', "Then he left."]),
         ("It was in 1969. So was I. Yes.", ["It was in 1969.", "So was I.", "Yes."]),
+        ("The answer is A. It is right.", ["The answer is A.", "It is right."]),
+        ("A. Paris\nTake vitamin C. Eat it.", ["A. Paris.", "Take vitamin C. Eat it."]),
+        ("The U.S. Army is on Main St. The end.", ["The U.S Army is on Main St.", "The end."]),
+        ("2**3 == 3*(4+5), x*y", ["2**3 == 3*(4+5), x y."]),
+        ("In 1995[2] or 1990.[1] Then love❤️you", ["In 1995 2 or 1990.", "Then love you."]),
+        ('(**Ann**\'s "*own*")', ['(Ann\'s "own")']),
+        (f'See [docs](http://x/{"a/" * 99} "Title") now<br />', ["See docs now."]),
+        ("```hello``` at <https://a.org>.", ["hello at https://a.org."]),
+        ("यह घर है। वह कौन؟ ok", ["यह घर है।", "वह कौन؟", "ok."]),
         ("你好。再见！", ["你好。", "再见！"]),
         ("## The **big** _idea_\n\n- one `x`\n* two", ["The big idea.", "one x.", "two."]),
         ("1. First\n2. Second", ["1. First.", "2. Second."]),

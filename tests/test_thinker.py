@@ -10,8 +10,10 @@ from tokenizers import AddedToken
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from omni_runtime import InputError, Omni, SamplingParams
-from omni_runtime.samples import sample_image, sample_video
+from omni_runtime.media import load_audio
+from omni_runtime.samples import sample_audio, sample_image, sample_video
 from omni_stages.text_guard import TextGuard
+from omni_stages.whisper import without_silence
 
 TWENTY = SamplingParams(max_tokens=20)
 PHOTO, STRIP = sample_image(), Image.fromarray(sample_video()[1][100:140])
@@ -138,6 +140,8 @@ def test_stops_and_logprobs(omni, processor):
     assert stopped.text == full.text.partition(full.text[5])[0]
     assert (stopped.finish_reason, stopped.stop_reason) == ("stop", full.token_ids[5])
     assert full.text[:2] not in reply(bad_words=[full.text[:2]]).text
+    with pytest.raises(InputError, match="has no tokens"):
+        reply(bad_words=["\ufdd0"])
     assert (reply(detokenize=False).text, reply(detokenize=False).token_ids) == ("", full.token_ids)
 
 
@@ -179,3 +183,12 @@ def test_the_guard_also_hides_tokens_that_are_matched_after_normalising():
     protected = TextGuard(tokenizer, []).protect("[END]")
     assert tokenizer.encode("[END]").ids == [control]
     assert tokenizer.encode(protected).tokens == list("[END]")
+
+
+def test_long_silence_is_cut_and_quiet_speech_is_kept():
+    speech = load_audio(sample_audio()).samples
+    hiss = np.random.default_rng(0).normal(0, 0.001, 20 * 16000).astype(np.float32)
+    assert len(without_silence(hiss)) == 0
+    assert len(without_silence(speech / 300)) == len(speech)
+    kept = without_silence(np.concatenate([hiss, speech, hiss, speech, hiss]))
+    assert 2 * len(speech) <= len(kept) <= 2 * len(speech) + 2.5 * 16000

@@ -7,6 +7,7 @@ from ..stage import Logprob
 from .sequence import Sequence
 
 _GREEDY_BELOW = 1e-5
+_MAX_TEMPERATURE = 1e30  # Finite in float32, so that a forbidden token stays at minus infinity.
 _NUCLEUS_GUESS = 512
 
 
@@ -16,7 +17,7 @@ def sample(logits: torch.Tensor, sequences: list[Sequence]) -> list[int]:
         _penalise(row, sequence)
         _forbid(row, sequence)
         if sequence.sampling.temperature >= _GREEDY_BELOW:
-            row.sub_(row.max()).div_(sequence.sampling.temperature)
+            row.sub_(row.max()).div_(min(sequence.sampling.temperature, _MAX_TEMPERATURE))
             keep_likeliest(row, sequence.sampling)
             # Gumbel noise, one value per token id. Unlike a search in the running sum of
             # probabilities, it rarely changes its pick when the logits are rounded differently.

@@ -1,9 +1,10 @@
-"""Where encoded media come from: paths, bytes, data URLs and http(s) URLs."""
+"""Where encoded media come from: paths, bytes, file objects, data URLs and http(s) URLs."""
 
 import base64
 import http.client
 import io
 import os
+import threading
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -14,14 +15,17 @@ import numpy as np
 from ..errors import InputError
 
 _DOWNLOAD_TIMEOUT_S = 30
+_FILE_OBJECT_LOCK = threading.Lock()
 
 
 def is_encoded(source: object) -> bool:
-    return isinstance(source, str | os.PathLike | bytes | bytearray)
+    return isinstance(source, str | os.PathLike | bytes | bytearray) or hasattr(source, "read")
 
 
 def open_source(source: Any) -> BinaryIO:
     """A seekable binary file with the source's bytes."""
+    if hasattr(source, "read"):
+        return io.BytesIO(_read_whole(source))
     if isinstance(source, bytes | bytearray):
         return io.BytesIO(source)
     if isinstance(source, str):
@@ -42,6 +46,20 @@ def open_source(source: Any) -> BinaryIO:
         raise InputError(f"cannot open '{str(source)[:200]}': {cause}") from error
 
 
+def _read_whole(file: Any) -> bytes:
+    """From its start, and left open: several prompts may hold the same file object."""
+    try:
+        with _FILE_OBJECT_LOCK:
+            if file.seekable():
+                file.seek(0)
+            data = file.read()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the file object: {error}") from error
+    if not isinstance(data, bytes):
+        raise InputError("a file object must be opened in binary mode")
+    return data
+
+
 def decode_base64(data: str) -> bytes:
     try:
         return base64.b64decode("".join(data.split()), validate=True)
@@ -51,7 +69,9 @@ def decode_base64(data: str) -> bytes:
 
 def _download(url: str) -> bytes:
     try:
-        with urllib.request.urlopen(url, timeout=_DOWNLOAD_TIMEOUT_S) as response:
+        escaped = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
+        request = urllib.request.Request(escaped, headers={"User-Agent": "omni-runtime"})
+        with urllib.request.urlopen(request, timeout=_DOWNLOAD_TIMEOUT_S) as response:
             return response.read()
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"cannot fetch {url}: {error}") from error
@@ -59,7 +79,7 @@ def _download(url: str) -> bytes:
 
 def as_array(source: Any, accepted: str) -> np.ndarray:
     """A numeric, finite, non-empty array from an array, a tensor or nested lists."""
-    if hasattr(source, "detach"):  # A torch tensor, told without importing torch.
+    if hasattr(source, "cpu"):  # A torch tensor, told without importing torch.
         source = source.detach().cpu()
         source = (source.float() if source.is_floating_point() else source).numpy()
     try:

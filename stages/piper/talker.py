@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 
 from omni_runtime.stage import Chunk, ConfigError, Request, derive_seed
 
+from ..plain_words import english_prices
 from ..speech_text import Segmenter
 from .base import PiperSettings, PiperStage, Speech
 from .graph import VoiceGraph, open_session
@@ -36,6 +37,7 @@ class TalkerHalf:
         config, graph = PiperConfig.from_dict(files.config), VoiceGraph(files.graph)
         self._session = open_session(graph.talker())
         self._phonemiser = PiperVoice(self._session, config)
+        self._english = config.espeak_voice.startswith("en")
         self._channels = graph.channels
         self.frame_seconds = config.hop_length / config.sample_rate
         scales = [
@@ -49,7 +51,7 @@ class TalkerHalf:
         self.latent_frames("Hello.", seed=0)  # Loads the phonemiser's tables.
 
     def phoneme_ids(self, text: str) -> list[int]:
-        sentences = self._phonemiser.phonemize(text)
+        sentences = self._phonemiser.phonemize(english_prices(text) if self._english else text)
         phonemes = [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]
         return self._phonemiser.phonemes_to_ids(phonemes) if phonemes else []
 
