@@ -14,9 +14,6 @@ from .fast_convs import with_fast_convolutions
 from .graph import VoiceGraph, decoder_geometry, open_session
 from .voices import VoiceFiles
 
-# Each window is decoded while the one before it plays, so it can be this much longer.
-_WINDOW_GROWTH = 3
-
 
 class VocoderSettings(PiperSettings):
     first_chunk_frames: PositiveInt = 32
@@ -47,7 +44,7 @@ class VocoderHalf:
 class _Sound(Speech):
     half: VocoderHalf
     resampler: soxr.ResampleStream
-    window: int
+    frames_queued: int = 0
 
 
 class PiperVocoder(PiperStage[VocoderHalf, _Sound]):
@@ -59,8 +56,7 @@ class PiperVocoder(PiperStage[VocoderHalf, _Sound]):
 
     def add(self, request: Request, prepared: VocoderHalf) -> None:
         resampler = soxr.ResampleStream(prepared.sample_rate, SAMPLE_RATE, 1)
-        window = min(self.settings.first_chunk_frames, self.settings.max_chunk_frames)
-        self.speeches[request.request_id] = _Sound(prepared, resampler, window)
+        self.speeches[request.request_id] = _Sound(prepared, resampler)
 
     def receive(self, chunk: Chunk) -> None:
         sound = self.speeches[chunk.request_id]
@@ -69,10 +65,13 @@ class PiperVocoder(PiperStage[VocoderHalf, _Sound]):
             return
         start, frames = 0, latent.shape[1]
         while start < frames:
+            # Long windows are cheaper, but a listener can wait for one only with audio in hand.
+            window = self.settings.first_chunk_frames + sound.frames_queued // 2
+            window = min(window, self.settings.max_chunk_frames)
             # A short remainder joins this window: alone it would cost more in context than in work.
-            end = frames if frames - start < 1.5 * sound.window else start + sound.window
+            end = frames if frames - start < 1.5 * window else start + window
             sound.jobs.append(partial(sound.half.decode, latent, start, end))
-            sound.window = min(_WINDOW_GROWTH * sound.window, self.settings.max_chunk_frames)
+            sound.frames_queued += end - start
             start = end
 
     def to_chunk(self, request_id: str, speech: _Sound, result: np.ndarray) -> tuple[Chunk, float]:
