@@ -14,9 +14,11 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
 from omni_runtime import Omni, SamplingParams
-from omni_runtime.engine.scheduler import Scheduler
 from omni_runtime.media import load_audio
+from omni_runtime.prompts import decode_media, parse_prompt
 from omni_runtime.samples import sample_audio
+from omni_runtime.stage import Request, StageContext
+from omni_stages.thinker import Thinker
 from omni_stages.whisper import without_silence
 
 pytestmark = pytest.mark.real_weights
@@ -116,7 +118,7 @@ def test_a_request_picks_its_voice(omni):
     assert not torch.equal(default.audio[:6000], john.audio[:6000])
 
 
-def test_greedy_tokens_equal_transformers(omni, processor, real_media, monkeypatch):
+def test_greedy_tokens_equal_transformers(omni, processor, real_media):
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
     prompts = [chat(question, modalities=["text"]) for question in QUESTIONS[:2]]
     inputs = [{}, {}]
@@ -133,21 +135,30 @@ def test_greedy_tokens_equal_transformers(omni, processor, real_media, monkeypat
         for prompt, options in zip(prompts, inputs, strict=True)
     ]
 
-    def tokens(engine, batch):
-        items = engine.generate(batch, SamplingParams(max_tokens=24))
+    def tokens(batch):
+        items = omni.generate(batch, SamplingParams(max_tokens=24))
         return [(item.prompt_token_ids, item.outputs[0].token_ids) for item in items]
 
-    assert [tokens(omni, prompt)[0] for prompt in prompts] == expected
-    assert tokens(omni, prompts) == expected
+    assert [tokens(prompt)[0] for prompt in prompts] == expected
+    assert tokens(prompts) == expected
 
-    victims, preempt = [], Scheduler._preempt_newest
-    monkeypatch.setattr(
-        Scheduler, "_preempt_newest", lambda s: victims.append(preempt(s)) or victims[-1]
+    # Seven pages hold a photo's prompt beside a text prompt, but not their replies as well.
+    settings = Thinker.Settings(
+        kv_cache_memory_bytes=7 * 16 * 30 * 2 * 3 * 64 * 4,
+        mm_processor_kwargs={"do_image_splitting": False},
     )
-    # Eight pages hold a photo's prompt beside a text prompt, but not their replies as well.
-    eight_pages = 8 * 16 * 30 * 2 * 3 * 64 * 4
-    options = {"kv_cache_memory_bytes": eight_pages, "stage_0_devices": "cpu"}
-    with Omni(MODEL, executor="inline", output_modalities=["text"], **options) as cramped:
-        # Enough text requests to keep the cache under pressure while the photos are encoded.
-        assert tokens(cramped, prompts + prompts[:2] * 6) == expected + expected[:2] * 6
-    assert victims
+    thinker, sampling = (
+        Thinker(settings, StageContext(MODEL)),
+        SamplingParams(temperature=0, max_tokens=24),
+    )
+    for pair in [(0, 2), (0, 3), (0, 4), (4, 1)]:  # The second of each is the one preempted.
+        before, replies = thinker._engine.scheduler.num_preemptions, {str(i): [] for i in pair}
+        for index in pair:
+            prompt = decode_media(parse_prompt(prompts[index]).prompt, num_frames=1)
+            request = Request(str(index), sampling, prompt)
+            thinker.add(request, thinker.prepare(request))
+        while thinker.has_work():
+            for chunk in thinker.step():
+                replies[chunk.request_id] += chunk.token_ids
+        assert thinker._engine.scheduler.num_preemptions > before
+        assert list(replies.values()) == [expected[index][1] for index in pair]

@@ -9,7 +9,7 @@ class Lane:
     """Runs jobs in order of arrival. A job must not raise.
 
     A thread that has used torch keeps an OpenMP team until it exits. With more such threads than
-    cores, GNU OpenMP stops spinning in every team, which slows each decoding step by a third.
+    cores, GNU OpenMP stops spinning in every team, which slows decoding.
     """
 
     def __init__(self, name: str, max_threads: int) -> None:
