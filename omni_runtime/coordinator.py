@@ -86,8 +86,7 @@ class Coordinator:
         return route
 
     def _live_replicas(self, stage: StageConfig) -> list[int]:
-        if self.closed:
-            raise EngineDeadError("the engine is closed")
+        self._require_open()
         live = [r for r in range(stage.num_replicas) if (stage.stage_id, r) not in self._dead]
         if not live:
             raise EngineDeadError(self._dead[stage.stage_id, 0])

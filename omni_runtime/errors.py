@@ -41,7 +41,8 @@ def first_problem(error: ValidationError, model: type[BaseModel]) -> tuple[str, 
     key = str(location[0]) if location else ""
     path = ".".join(map(str, location))
     if problem["type"] == "extra_forbidden":
-        return key, f"unknown key '{path}'; {suggest(location[-1], _keys(model, location[:-1]))}"
+        hint = suggest(location[-1], valid_keys(model, location[:-1]))
+        return key, f"unknown key '{path}'; {hint}"
     if problem["type"] == "missing":
         return key, f"'{path}' is required"
     message = problem["msg"].removeprefix("Value error, ")
@@ -50,11 +51,11 @@ def first_problem(error: ValidationError, model: type[BaseModel]) -> tuple[str, 
     return key, f"{key}: {message[0].lower()}{message[1:]}, not {problem['input']!r}"
 
 
-def _keys(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+def valid_keys(model: type[BaseModel], location: tuple[int | str, ...] = ()) -> list[str]:
     """The keys that are valid at a place inside a model."""
     types = {field.alias or name: field.annotation for name, field in model.model_fields.items()}
     if not location:
         return list(types)
     inner = types.get(str(location[0]))
     is_model = isinstance(inner, type) and issubclass(inner, BaseModel)
-    return _keys(cast(type[BaseModel], inner), location[1:]) if is_model else []
+    return valid_keys(cast(type[BaseModel], inner), location[1:]) if is_model else []

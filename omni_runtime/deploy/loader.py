@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from ..engine.settings import EngineSettings
-from ..errors import ConfigError, first_problem, suggest
+from ..errors import ConfigError, first_problem, suggest, valid_keys
 from ..sampling_params import SamplingParams
 from .layers import FILE_ONLY_KEYS, Layer, file_layers, find_deploy_file, keyword_layer
 from .schema import PLATFORMS, DeployConfig, PipelineKeys, StageConfig, StageKeys, import_stage
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
-_STAGE_KEYS = {field.alias or name for name, field in StageKeys.model_fields.items()}
+_STAGE_KEYS = set(valid_keys(StageKeys))
 _SHAREABLE_STAGE_KEYS = {"gpu_memory_utilization", "max_threads", "media_io_kwargs"}
 # Taken from vLLM-Omni's users and without effect: no remote code and no captured graph is run.
 _INERT_KEYS = {"trust_remote_code", "enforce_eager"}

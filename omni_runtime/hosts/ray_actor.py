@@ -25,6 +25,12 @@ Parcel = tuple[bytes, list[Any]]
 CONCURRENCY_GROUPS = {"outgoing": 1, "control": 4}
 
 
+def make_parcel(messages: list[Message], threshold: int) -> tuple[Parcel, int]:
+    """The parcel, and how many bytes it put in the object store."""
+    data, large = envelope.encode(messages, threshold)
+    return (data, [ray.put(array) for array in large]), sum(array.nbytes for array in large)
+
+
 def send_to_actor(actor: Any, stage_id: int, messages: list[Message], parcel: Parcel) -> None:
     request_ids = list({message.request_id for message in messages})
     # As top-level arguments, the references are resolved by Ray before the method runs.
@@ -70,10 +76,9 @@ class StageActor:
             self._send(stage_id, CALLER, [Failure(key, cause, False) for key in request_ids])
 
     def _send(self, source: int, address: Address, messages: list[Message]) -> None:
-        data, large = envelope.encode(messages, self._pipeline.shm_threshold_bytes)
-        parcel = data, [ray.put(array) for array in large]
-        self._sent[source, "inline"] += len(data)
-        self._sent[source, "shared"] += sum(array.nbytes for array in large)
+        parcel, bytes_shared = make_parcel(messages, self._pipeline.shm_threshold_bytes)
+        self._sent[source, "inline"] += len(parcel[0])
+        self._sent[source, "shared"] += bytes_shared
         if address == CALLER:
             self._to_caller.put(parcel)
         else:

@@ -16,7 +16,7 @@ from ..errors import ConfigError, EngineDeadError
 from . import envelope
 from .base import Host, Listener, StartClock, addresses_of
 from .messages import Address, Message
-from .ray_actor import CONCURRENCY_GROUPS, StageActor, send_to_actor
+from .ray_actor import CONCURRENCY_GROUPS, StageActor, make_parcel, send_to_actor
 from .ray_gpus import actor_options
 from .ray_start import ray_session
 
@@ -66,8 +66,7 @@ class RayHost(Host):
 
     def send(self, address: Address, messages: list[Message]) -> None:
         _require_ray()
-        data, large = envelope.encode(messages, self._threshold)
-        parcel = data, [ray.put(array) for array in large]
+        parcel, _ = make_parcel(messages, self._threshold)
         send_to_actor(self._by_address[address], address[0], messages, parcel)
 
     def status(self) -> dict[Address, dict[str, Any]]:
