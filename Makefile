@@ -12,10 +12,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[piper,dev]"
 	touch $@
 
-# The time limits leave room for the first download on a slow line.
 demo: $(INSTALLED)
-	$(BIN)/python examples/offline_inference.py --query-type use_image \
-		--stage-init-timeout 3600 --init-timeout 3600
+	$(BIN)/python examples/offline_inference.py --query-type use_image
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)

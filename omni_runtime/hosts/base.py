@@ -26,8 +26,13 @@ class StartClock:
     init_timeout: float
     _began: float = field(default_factory=time.monotonic)
 
-    def wait(self, still_loading: Callable[[], list[str]]) -> None:
-        """Poll `still_loading`, which should block briefly, until it names no worker."""
+    def wait(
+        self, still_loading: Callable[[], list[str]], downloading: Callable[[], float]
+    ) -> None:
+        """Poll `still_loading`, which should block briefly, until it names no worker.
+
+        `downloading` gives the seconds spent on downloads so far, which do not count.
+        """
         deadline, name, limit = min(
             (
                 time.monotonic() + self.stage_init_timeout,
@@ -36,11 +41,13 @@ class StartClock:
             ),
             (self._began + self.init_timeout, "init_timeout", self.init_timeout),
         )
+        excused = 0.0
         while names := still_loading():
-            if time.monotonic() > deadline:
+            if (overdue := time.monotonic() - deadline) > excused:
+                excused = max(excused, downloading())
+            if overdue > excused:
                 raise EngineDeadError(
-                    f"{', '.join(names)} did not start within {name} ({limit:g} s). "
-                    "A first download may need a higher one"
+                    f"{', '.join(names)} did not start within {name} ({limit:g} s)"
                 )
 
 

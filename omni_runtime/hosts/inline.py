@@ -4,6 +4,7 @@ from typing import Any
 
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
+from ..hub import download_seconds
 from .base import Host, Listener, StartClock, addresses_of
 from .cores import CoreBoard
 from .messages import CALLER, Address, Message
@@ -30,12 +31,15 @@ class InlineHost(Host):
             else:
                 self.send(address, messages)
 
-        board = CoreBoard(bytearray(1), 0)
+        board, earlier_downloads = CoreBoard(bytearray(1), 0), download_seconds()
         for plan in plans:
             worker = Worker(plan, board, send, config.pipeline.async_chunk, f"cuda:{plan.gpu}")
             self._workers.append((plan, worker))
             self._by_address |= dict.fromkeys(addresses_of(plan), worker)
-        clock.wait(lambda: [p.name for p, w in self._workers if not w.wait_until_loaded(0.05)])
+        clock.wait(
+            lambda: [p.name for p, w in self._workers if not w.wait_until_loaded(0.05)],
+            lambda: download_seconds() - earlier_downloads,
+        )
 
     def send(self, address: Address, messages: list[Message]) -> None:
         self._by_address[address].deliver(address[0], messages)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import ray
 
+from .. import hub
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import PipelineKeys
 from . import envelope
@@ -89,6 +90,10 @@ class StageActor:
         """Wait for output to the caller. A caller that falls behind gets it all in one reply."""
         parcels = [self._to_caller.get()]
         return parcels + [self._to_caller.get() for _ in range(self._to_caller.qsize())]
+
+    @ray.method(concurrency_group="control")
+    def download_seconds(self) -> float:
+        return hub.download_seconds()
 
     @ray.method(concurrency_group="control")
     def status(self) -> dict[int, dict[str, Any]]:

@@ -3,6 +3,7 @@
 import sys
 import threading
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from .ray_actor import CONCURRENCY_GROUPS, StageActor, make_parcel, send_to_acto
 from .ray_gpus import actor_options
 from .ray_start import ray_session
 
+_ANSWER_TIMEOUT_S = 10
 _READER_EXIT_TIMEOUT_S = 10
 
 
@@ -55,7 +57,7 @@ class RayHost(Host):
         loads = {actor.load.remote(self._by_address): plan for plan, actor in self._actors}
         import torch  # noqa: F401 (audio is returned as tensors; import it while the stages load)
 
-        _await_start(loads, clock)
+        _await_start(loads, clock, self._download_seconds)
         self.status()
         for plan, actor in self._actors:
             reader = threading.Thread(
@@ -63,6 +65,13 @@ class RayHost(Host):
             )
             reader.start()
             self._readers.append(reader)
+
+    def _download_seconds(self) -> float:
+        calls = [actor.download_seconds.remote() for _, actor in self._actors]
+        with suppress(RayError):
+            answered, _ = ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_TIMEOUT_S)
+            return max(ray.get(answered), default=0)
+        return 0
 
     def send(self, address: Address, messages: list[Message]) -> None:
         _require_ray()
@@ -105,7 +114,9 @@ def _require_ray() -> None:
         raise EngineDeadError("Ray has been shut down")
 
 
-def _await_start(calls: dict[Any, WorkerPlan], clock: StartClock) -> None:
+def _await_start(
+    calls: dict[Any, WorkerPlan], clock: StartClock, downloading: Callable[[], float] = lambda: 0
+) -> None:
     def still_loading() -> list[str]:
         done, _ = ray.wait(list(calls), timeout=0.1)
         for call in done:
@@ -119,7 +130,7 @@ def _await_start(calls: dict[Any, WorkerPlan], clock: StartClock) -> None:
                 raise EngineDeadError(f"'{plan.name}' died while starting: {error}") from error
         return [plan.name for plan in calls.values()]
 
-    clock.wait(still_loading)
+    clock.wait(still_loading, downloading)
 
 
 def _read(plan: WorkerPlan, actor: Any, listener: Listener) -> None:
