@@ -14,7 +14,7 @@ from .errors import EngineDeadError, EngineGenerateError, InputError
 from .hosts.base import Host
 from .hosts.lane import Lane
 from .hosts.messages import Abort, Address, Failure, Hop, Message, Numbered, Open
-from .prompts import ParsedPrompt, decode_media
+from .prompts import ParsedPrompt, decode_media, decode_voice
 from .sampling_params import SamplingParams, derive_seed
 from .stage import Chunk
 from .ticket import Ticket
@@ -65,7 +65,7 @@ class Coordinator:
                 if stage.final_output_type and stage.final_output_type in wanted
             }
             self._load.update(hop.address for hop in ticket.route)
-        if parsed.prompt.media:
+        if parsed.prompt.media or not isinstance(parsed.voice, str | None):
             self._decoding.submit(partial(self._open, ticket, parsed))
         else:
             self._open(ticket, parsed)
@@ -96,10 +96,9 @@ class Coordinator:
         if ticket.key not in self._tickets:
             return
         try:
-            num_frames = self._config.stages[0].media_io_kwargs.video.num_frames
-            opening = Open(
-                ticket.key, ticket.route, parsed.voice, decode_media(parsed.prompt, num_frames)
-            )
+            video = self._config.stages[0].media_io_kwargs.video
+            prompt = decode_media(parsed.prompt, video.num_frames, video.fps)
+            opening = Open(ticket.key, ticket.route, decode_voice(parsed.voice), prompt)
             with self._lock:  # So that an abort, or `close`, cannot get ahead of it.
                 if ticket.key in self._tickets:
                     self._host.send(ticket.route[0].address, [opening])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError, suggest
-from .media import load_audio, load_image, load_video
+from .media import Audio, load_audio, load_image, load_video
 from .media.audio import is_audio_pair
 from .media.sources import decode_base64
 from .media.video import is_video_pair
@@ -44,7 +44,8 @@ class ParsedPrompt:
 
     prompt: Prompt
     modalities: list[str] | None = None
-    voice: str | None = None
+    voice: Any = None
+    """A name or path as a string, or else a clip in any form that `load_audio` takes."""
 
 
 def parse_prompt(given: Any) -> ParsedPrompt:
@@ -86,12 +87,12 @@ def parse_modalities(given: Any) -> list[str] | None:
     return list(dict.fromkeys(names))
 
 
-def decode_media(prompt: Prompt, num_frames: int) -> Prompt:
+def decode_media(prompt: Prompt, num_frames: int, fps: float | None = None) -> Prompt:
     """Read and decode the prompt's media. This is slow: keep it off latency-critical threads."""
     loaders: dict[str, Callable[[Any], Any]] = {
         "image": load_image,
         "audio": load_audio,
-        "video": partial(load_video, num_frames=num_frames),
+        "video": partial(load_video, num_frames=num_frames, fps=fps),
     }
     decoded: dict[str, list[Any]] = {kind: [] for kind in prompt.media}
     for kind, sources in prompt.media.items():
@@ -101,6 +102,14 @@ def decode_media(prompt: Prompt, num_frames: int) -> Prompt:
             except InputError as error:
                 raise InputError(f"{kind} {index}: {error}") from error
     return replace(prompt, media=decoded)
+
+
+def decode_voice(voice: Any) -> str | Audio | None:
+    """A string stays one: only the stage knows whether it names a voice or a clip."""
+    try:
+        return voice if voice is None or isinstance(voice, str) else load_audio(voice)
+    except InputError as error:
+        raise InputError(f"voice: {error}") from error
 
 
 def _text(value: Any, name: str) -> str:
@@ -127,9 +136,9 @@ def _token_ids(value: Any) -> list[int]:
         raise InputError("'prompt_token_ids' must be a list of integers") from None
 
 
-def _voice(value: Any) -> str | None:
-    if value is None:
-        return None
+def _voice(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
     voice = _text(os.fspath(value) if isinstance(value, os.PathLike) else value, "'voice'")
     # A stage's process may have another working directory.
     return str(Path(voice).absolute()) if os.path.isfile(voice) else voice  # noqa: PTH113

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from .errors import ConfigError, InputError
+from .media import Audio
 from .prompts import Prompt
 from .sampling_params import SamplingParams, derive_seed
 
@@ -40,7 +41,8 @@ class Request:
     """This stage's values, with the deploy file's defaults and a seed filled in."""
     prompt: Prompt | None = None
     """Given to the first stage only."""
-    voice: str | None = None
+    voice: str | Audio | None = None
+    """A name or path as the caller wrote it, or a clip that came in any other form."""
     has_consumer: bool = False
     """Whether a later stage reads this request's chunks. If not, `tensors` can stay empty."""
 

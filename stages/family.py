@@ -4,14 +4,18 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from tokenizers import Tokenizer
 
-from omni_runtime.engine.checkpoint import Checkpoint
 from omni_runtime.engine.decoder import Decoder
-from omni_runtime.stage import ConfigError, Prompt
+from omni_runtime.engine.sequence import Sequence
+from omni_runtime.engine.weights import Weights
+from omni_runtime.errors import suggest
+from omni_runtime.hub import read_json
+from omni_runtime.stage import ConfigError, InputError, Prompt
 
 # By `model_type`. Strings, so that only the chosen family is imported.
 _FAMILIES = {"smolvlm": "smolvlm:SmolVLM"}
@@ -24,27 +28,63 @@ class ModelInput:
     """Runs the encoders, a piece at a time, giving a position and the embeddings from there on."""
 
 
+class HandOver(ABC):
+    """Collects, for one request, what a talker needs besides the text."""
+
+    @abstractmethod
+    def advance(
+        self, hidden: list[torch.Tensor], num_shown: int, finish_reason: str | None
+    ) -> dict[str, Any]:
+        """The tensors to send after a step, given the next states from `hidden_from` on.
+
+        Tokens from position `num_shown` on may still turn out to be a stop string.
+        """
+
+
 class Family(ABC):
     markers: ClassVar[dict[str, str]]
-    """What stands for an image or a video in a verbatim prompt."""
+    """What stands for an item in a verbatim prompt. Without "audio", clips are transcribed."""
     chat_markers: ClassVar[tuple[str, ...]]
     """A bare string that holds one of these is already in the chat format."""
+    processor_keys: ClassVar[tuple[str, ...]]
+    """The valid `mm_processor_kwargs`."""
 
     decoder: Decoder
     tokenizer: Tokenizer
+    eos_token_ids: frozenset[int]
+    text_end_token_id: int | None = None
+    """Ends the text, but not the reply."""
 
     @abstractmethod
-    def __init__(
-        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
-    ) -> None: ...
+    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
+        """`folder` has the configs and the tokenizer. `dtype` is the setting, perhaps "auto"."""
 
     @abstractmethod
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
         """Apply the chat template, ending where the assistant's reply begins."""
 
     @abstractmethod
     def process(self, prompt: Prompt) -> ModelInput:
-        """Tokenise verbatim text or token ids, making room for the images and videos."""
+        """Tokenise verbatim text or token ids, making room for the media."""
+
+    def hand_over(self, sequence: Sequence) -> HandOver | None:
+        """For a reply that will be spoken. None if the talker reads the text alone."""
+        return None
+
+    def check_options(self, options: dict[str, Any]) -> None:
+        for key in options:
+            if key not in self.processor_keys:
+                hint = suggest(key, self.processor_keys)
+                raise InputError(f"mm_processor_kwargs: unknown key '{key}'; {hint}")
+
+
+def stored_eos_token_ids(folder: Path) -> frozenset[int]:
+    config = read_json(folder / "config.json")
+    generation = read_json(folder / "generation_config.json")
+    for source in (generation, config, config.get("text_config", {})):
+        if (ids := source.get("eos_token_id")) is not None:
+            return frozenset([ids] if isinstance(ids, int) else ids)
+    return frozenset()
 
 
 def find_family(model_type: str) -> type[Family]:

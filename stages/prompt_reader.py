@@ -1,4 +1,4 @@
-"""From any prompt form to the model's own verbatim format, with audio turned into text."""
+"""From any prompt form to the model's own verbatim format."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,14 +15,18 @@ _NO_SPEECH = "(no speech)"
 
 
 class PromptReader:
+    """For a model that cannot hear, it sets each clip's transcript in `template`."""
+
     def __init__(self, family: Family, transcribe: Callable[[Audio], str], template: str) -> None:
         self._family, self._transcribe, self._template = family, transcribe, template
-        self._markers = family.markers | {"audio": _AUDIO_MARKER}
+        self._hears = "audio" in family.markers
+        self._markers = {"audio": _AUDIO_MARKER} | family.markers
         self._guard = TextGuard(family.tokenizer, self._markers.values())
 
-    def verbatim(self, prompt: Prompt) -> Prompt:
-        """A prompt with `text` or `token_ids`, and a marker for each of its images and videos."""
-        clips = prompt.media.get("audio", [])
+    def verbatim(self, prompt: Prompt, spoken: bool = False) -> Prompt:
+        """A prompt with `text` or `token_ids`, and a marker for each item that the model takes."""
+        self._family.check_options(prompt.processor_kwargs)
+        clips = [] if self._hears else prompt.media.get("audio", [])
         heard = (self._transcribe(clip) or _NO_SPEECH for clip in clips)
         if prompt.token_ids is not None:
             if clips:
@@ -32,10 +36,11 @@ class PromptReader:
         if prompt.bare and not any(marker in text for marker in self._family.chat_markers):
             messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
         if messages is not None:
-            text = self._family.render([self._message(message, heard) for message in messages])
+            messages = [self._message(message, heard) for message in messages]
+            text = self._family.render(messages, prompt.processor_kwargs, spoken)
         else:
             self._check_markers(text, prompt)
-            first, *rest = text.split(_AUDIO_MARKER)
+            first, *rest = text.split(_AUDIO_MARKER) if clips else [text]
             text = first + "".join(self._quoted(next(heard)) + after for after in rest)
         return replace(prompt, text=text, messages=None, bare=False)
 
@@ -45,7 +50,7 @@ class PromptReader:
         spoken_turn = types.count("audio") == 1 and "text" not in types
         parts = []
         for part in message["content"]:
-            if part["type"] == "audio":
+            if part["type"] == "audio" and not self._hears:
                 words = next(heard)
                 text = self._guard.protect(words) if spoken_turn else self._quoted(words)
                 parts.append({"type": "text", "text": text})

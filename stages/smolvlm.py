@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -10,15 +11,13 @@ from transformers import AutoConfig, AutoProcessor
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
 from transformers.video_utils import VideoMetadata
 
-from omni_runtime.engine.checkpoint import Checkpoint
 from omni_runtime.engine.decoder import Decoder, DecoderConfig
-from omni_runtime.errors import suggest
+from omni_runtime.engine.weights import Weights
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError, Prompt
 
-from .family import Family, ModelInput
+from .family import Family, ModelInput, stored_eos_token_ids
 
-_PROCESSOR_KEYS = ("do_image_splitting", "size")
 _Item = tuple[str, Any]
 """The text that replaces an item's marker, and the processor's output for the item."""
 
@@ -26,16 +25,19 @@ _Item = tuple[str, Any]
 class SmolVLM(Family):
     markers: ClassVar = {"image": "<image>", "video": "<video>"}
     chat_markers = ("<|im_start|>", "<end_of_utterance>")
+    processor_keys = ("do_image_splitting", "size")
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
-        config = AutoConfig.from_pretrained(checkpoint.folder)
-        self._processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
+        config = AutoConfig.from_pretrained(folder)
+        self._processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
         self.tokenizer = self._processor.tokenizer.backend_tokenizer
         self._image_token_id = config.image_token_id
+        self.eos_token_ids = stored_eos_token_ids(folder)
+        text_config = DecoderConfig.from_transformers(config.text_config)
         self.decoder = Decoder(
-            DecoderConfig.from_transformers(config.text_config),
-            checkpoint,
-            dtype,
+            text_config,
+            weights,
+            weights.choose_dtype(dtype, device, text_config.num_parameters),
             device,
             prefix="model.text_model.",
             head=None if config.tie_word_embeddings else "lm_head.weight",
@@ -44,17 +46,13 @@ class SmolVLM(Family):
         with torch.device("meta"):
             self._vision = SmolVLMVisionTransformer(config.vision_config)
             self._connector = SmolVLMConnector(config)
-        checkpoint.fill(self._vision, "model.vision_model.", dtype, device)
-        checkpoint.fill(self._connector, "model.connector.", dtype, device)
+        weights.fill(self._vision, "model.vision_model.", self.decoder.dtype, device)
+        weights.fill(self._connector, "model.connector.", self.decoder.dtype, device)
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
         return self._processor.apply_chat_template(messages, add_generation_prompt=True)
 
     def process(self, prompt: Prompt) -> ModelInput:
-        for key in prompt.processor_kwargs:
-            if key not in _PROCESSOR_KEYS:
-                hint = suggest(key, _PROCESSOR_KEYS)
-                raise InputError(f"mm_processor_kwargs: unknown key '{key}'; {hint}")
         images = [self._image(i, prompt.processor_kwargs) for i in prompt.media.get("image", ())]
         videos = [self._video(video) for video in prompt.media.get("video", ())]
         if prompt.text is not None:

@@ -1,6 +1,7 @@
 """Cuts a reply, as it is written, into pieces of plain text to speak."""
 
 import re
+from enum import IntEnum
 
 from .plain_words import plain_word
 
@@ -118,6 +119,32 @@ class Segmenter:
             # The voice takes its intonation from the closing mark.
             self._pieces.append(piece + punctuation if piece[-1].isalnum() else piece)
             del self._word_limits[:1]
+
+
+class Pause(IntEnum):
+    """How well a place in a text suits a cut."""
+
+    NONE = 0
+    WORD = 1
+    CLAUSE = 2
+    SENTENCE = 3
+
+
+def pause_between(before: str, after: str) -> Pause:
+    if not before.strip() or after.startswith(tuple("”’)»")):
+        return Pause.NONE
+    if before.endswith("\n"):
+        return Pause.SENTENCE
+    word = before.split()[-1]
+    bare = word.rstrip(_CLOSERS)
+    spaced = before[-1].isspace() or after[:1].isspace()
+    if not spaced and not bare.endswith((*_SURE_STOPS, *_UNSPACED_PAUSES)):
+        return Pause.NONE
+    if _is_abbreviation(word) or _LIST_LABEL.fullmatch(before.splitlines()[-1].strip()):
+        return Pause.NONE
+    if _ends_sentence(bare, after.lstrip()[:1]):
+        return Pause.SENTENCE
+    return Pause.CLAUSE if bare.endswith(_PAUSES) else Pause.WORD
 
 
 def _is_abbreviation(word: str) -> bool:

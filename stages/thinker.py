@@ -1,22 +1,20 @@
-"""The thinker: a vision-language model on the shared engine, writing text."""
+"""The thinker: a multimodal model on the shared engine, writing text."""
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from pydantic import field_validator
 
-from omni_runtime.engine.checkpoint import Checkpoint
-from omni_runtime.engine.detokenizer import Detokenizer
-from omni_runtime.engine.engine import Engine, StepResult
+from omni_runtime.engine.checkpoint import open_weights
+from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
+from omni_runtime.hub import model_folder, read_json
 from omni_runtime.stage import (
     Chunk,
     ConfigError,
     InputError,
-    Logprob,
     Prompt,
     Request,
     SamplingParams,
@@ -24,9 +22,12 @@ from omni_runtime.stage import (
     StageContext,
 )
 
-from .family import find_family
+from .family import Family, find_family
 from .prompt_reader import PromptReader
+from .reply import Reply
 from .whisper import Transcriber
+
+_CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 class ThinkerSettings(EngineSettings):
@@ -43,13 +44,6 @@ class ThinkerSettings(EngineSettings):
         return template
 
 
-@dataclass
-class _Reply:
-    sequence: Sequence
-    detokenizer: Detokenizer
-    prompt_logprobs: list[dict[int, Logprob] | None]
-
-
 class Thinker(Stage):
     Settings = ThinkerSettings
     settings: ThinkerSettings
@@ -59,19 +53,21 @@ class Thinker(Stage):
         if context.model is None:
             raise ConfigError("it has no 'model'")
         _quieten_transformers()
-        checkpoint, device = Checkpoint(context.model), torch.device(context.device)
-        family_class = find_family(_read_json(checkpoint, "config.json").get("model_type", ""))
-        self._family = family_class(
-            checkpoint, checkpoint.choose_dtype(settings.dtype, device), device
-        )
+        device = torch.device(context.device)
+        self._family = self.load_family(context.model, device)
         self._family.tokenizer.no_truncation()
         self._family.tokenizer.no_padding()
-        self._eos_token_ids = _eos_token_ids(checkpoint)
         self._engine = Engine(self._family.decoder, settings, context.gpu_memory_utilization)
         transcriber = Transcriber(settings.asr_model, settings.asr_language, device)
         self._reader = PromptReader(self._family, transcriber.transcribe, settings.audio_template)
-        self._replies: dict[str, _Reply] = {}
+        self._replies: dict[str, Reply] = {}
         self._warm_up()
+
+    def load_family(self, model: str, device: torch.device) -> Family:
+        folder = model_folder(model, _CONFIG_FILES)
+        family_class = find_family(read_json(folder / "config.json").get("model_type", ""))
+        weights = open_weights(model, self.settings.load_format)
+        return family_class(folder, weights, self.settings.dtype, device)
 
     def _warm_up(self) -> None:
         """Compile the chat template and the first kernels now, not in a user's first request."""
@@ -85,8 +81,8 @@ class Thinker(Stage):
         if request.prompt is None:
             raise ConfigError("the thinker must be stage 0")
         options = self.settings.mm_processor_kwargs | request.prompt.processor_kwargs
-        prompt = self._reader.verbatim(replace(request.prompt, processor_kwargs=options))
-        model_input = self._family.process(prompt)
+        prompt = replace(request.prompt, processor_kwargs=options)
+        model_input = self._family.process(self._reader.verbatim(prompt, request.has_consumer))
         self._engine.check_length(len(model_input.token_ids))
         embeddings = []
         for piece in model_input.encode_media():
@@ -97,7 +93,7 @@ class Thinker(Stage):
             request.sampling,
             list(model_input.token_ids),
             embeddings,
-            self._eos_token_ids,
+            self._family.eos_token_ids,
             self._banned_phrases(request.sampling.bad_words),
         )
 
@@ -116,8 +112,7 @@ class Thinker(Stage):
 
     def add(self, request: Request, prepared: Sequence) -> None:
         self._engine.add(prepared)
-        detokenizer = Detokenizer(self._family.tokenizer.decode, request.sampling)
-        self._replies[request.request_id] = _Reply(prepared, detokenizer, [None])
+        self._replies[request.request_id] = Reply(prepared, self._family, request.has_consumer)
 
     def has_work(self) -> bool:
         return self._engine.has_work()
@@ -125,38 +120,11 @@ class Thinker(Stage):
     def step(self) -> list[Chunk]:
         chunks = []
         for result in self._engine.step():
-            reply = self._replies[result.request_id]
-            reply.prompt_logprobs += map(self._spelled, result.prompt_logprobs)
-            if result.token_id is not None:
-                chunks.append(self._chunk(reply, result, result.token_id))
-                if chunks[-1].last:
+            if chunk := self._replies[result.request_id].advance(result):
+                chunks.append(chunk)
+                if chunk.last:
                     self.drop(result.request_id)
         return chunks
-
-    def _chunk(self, reply: _Reply, result: StepResult, token: int) -> Chunk:
-        sequence, params = reply.sequence, reply.sequence.sampling
-        chunk = Chunk(result.request_id, token_ids=[token], finish_reason=result.finish_reason)
-        if sequence.num_sampled == 1:
-            chunk.prompt_token_ids = sequence.token_ids[: sequence.prompt_length]
-            if params.prompt_logprobs is not None:
-                chunk.prompt_logprobs = reply.prompt_logprobs
-        if result.logprobs is not None:
-            chunk.logprobs = [self._spelled(result.logprobs)]
-        is_stop_token = result.finish_reason == "stop"
-        if is_stop_token and token in params.stop_token_ids:
-            chunk.stop_reason = token
-        if params.detokenize and (not is_stop_token or params.include_stop_str_in_output):
-            chunk.text = reply.detokenizer.push(token)
-        if reply.detokenizer.stop_string is not None:
-            chunk.finish_reason, chunk.stop_reason = "stop", reply.detokenizer.stop_string
-        if chunk.last:
-            chunk.text += reply.detokenizer.flush()
-        return chunk
-
-    def _spelled(self, entries: dict[int, Logprob]) -> dict[int, Logprob]:
-        for token, entry in entries.items():
-            entry.decoded_token = self._family.tokenizer.decode([token], False)
-        return entries
 
     def drop(self, request_id: str) -> None:
         self._engine.drop(request_id)
@@ -164,20 +132,6 @@ class Thinker(Stage):
 
     def num_waiting(self) -> int:
         return len(self._engine.scheduler.waiting)
-
-
-def _read_json(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    path = checkpoint.folder / name
-    return json.loads(path.read_bytes()) if path.exists() else {}
-
-
-def _eos_token_ids(checkpoint: Checkpoint) -> frozenset[int]:
-    config = _read_json(checkpoint, "config.json")
-    generation = _read_json(checkpoint, "generation_config.json")
-    for source in (generation, config, config.get("text_config", {})):
-        if (ids := source.get("eos_token_id")) is not None:
-            return frozenset([ids] if isinstance(ids, int) else ids)
-    return frozenset()
 
 
 def _quieten_transformers() -> None:

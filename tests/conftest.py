@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import tiny_models
+from tiny_minicpmo import write_minicpmo
 
 # Some tests import ONNX Runtime themselves, ahead of the stages that would set this.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -34,6 +35,11 @@ def real_media():
     if not folder.is_dir():
         pytest.skip("the real media are not here")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_minicpmo(tmp_path_factory):
+    return write_minicpmo(tmp_path_factory.mktemp("minicpmo"))
 
 
 @pytest.fixture

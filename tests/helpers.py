@@ -2,6 +2,10 @@ import time
 from pathlib import Path
 
 import av
+import pytest
+import torch
+
+from omni_runtime.stage import StageContext
 
 ROOT = Path(__file__).parents[1]
 TOY = Path(__file__).with_name("toy.yaml")
@@ -46,3 +50,25 @@ def transformers_tokens(model, processor, content, max_tokens, **inputs):
     output = model.generate(**batch, max_new_tokens=max_tokens, do_sample=False, use_cache=True)
     prompt = batch["input_ids"][0].tolist()
     return prompt, output[0, len(prompt) :].tolist()
+
+
+def run_stage(stage, request, incoming=()):
+    """A stage's chunks for one request, without a host."""
+    stage.add(request, stage.prepare(request))
+    for chunk in incoming:
+        stage.receive(chunk)
+    chunks = []
+    while stage.has_work():
+        chunks += stage.step()
+    assert chunks[-1].last
+    return chunks
+
+
+def tokens_of(chunks):
+    return [token for chunk in chunks for token in chunk.token_ids]
+
+
+def build_stage(stage_class, model, device="cpu", **settings):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return stage_class(stage_class.Settings(**settings), StageContext(str(model), device, 0.1))

@@ -120,14 +120,16 @@ def test_embeddings_in_and_hidden_states_out_once_each(llama):
     model, decoder = llama
     rows = torch.randn(9, 64)
     sequences = [greedy(name, random_ids(20), 16) for name in "abc"]
-    sequences[2].embeddings, sequences[2].return_hidden = [(6, rows)], True
+    sequences[2].embeddings, sequences[2].hidden_from = [(6, rows)], 3
     engine = make_engine(decoder, pages=20, max_num_batched_tokens=8)
     results = run(engine, sequences)
     assert engine.scheduler.num_preemptions
     embeds = model.model.embed_tokens(torch.tensor([sequences[2].token_ids[:-1]]))
     embeds[0, 6:15] = rows
     hidden = torch.cat([result.hidden for result in results["c"] if result.hidden is not None])
-    torch.testing.assert_close(hidden, model.model(inputs_embeds=embeds)[0][0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        hidden, model.model(inputs_embeds=embeds)[0][0, 3:], atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("empty_last_piece", [False, True])
@@ -233,9 +235,7 @@ def test_other_dtypes_and_devices_are_as_close_as_transformers_own(llama, folder
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     model, _ = llama
-    sequence = Sequence(
-        "r", SamplingParams(seed=0, max_tokens=12), random_ids(20), return_hidden=True
-    )
+    sequence = Sequence("r", SamplingParams(seed=0, max_tokens=12), random_ids(20), hidden_from=0)
     decoder = load(folder, model.config, dtype, torch.device(device))
     results = run(make_engine(decoder, max_num_batched_tokens=8), [sequence])["r"]
     ids = torch.tensor([sequence.token_ids[:-1]])
@@ -259,10 +259,10 @@ def test_a_missing_or_misshapen_tensor_is_named(llama, folder, tmp_path):
 def test_auto_dtype_is_float32_on_a_cpu_where_it_fits(tmp_path, monkeypatch):
     save_file({"w": torch.zeros(1000, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
     checkpoint = Checkpoint(str(tmp_path))
-    assert checkpoint.choose_dtype("auto", CPU) == torch.float32
-    assert checkpoint.choose_dtype("auto", torch.device("cuda")) == torch.bfloat16
+    assert checkpoint.choose_dtype("auto", CPU, 1000) == torch.float32
+    assert checkpoint.choose_dtype("auto", torch.device("cuda"), 1000) == torch.bfloat16
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 3000}))
-    assert checkpoint.choose_dtype("auto", CPU) == torch.bfloat16
+    assert checkpoint.choose_dtype("auto", CPU, 1000) == torch.bfloat16
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_any_temperature_respects_the_allowed_tokens():
 
 def choose(logits, prompt=(0,), reply=(), banned=(), **options):
     sequence = Sequence("r", SamplingParams(temperature=0, **options), [*prompt, *reply])
-    sequence.num_sampled, sequence.banned_phrases = len(reply), list(banned)
+    sequence.sampled_ids, sequence.banned_phrases = list(reply), list(banned)
     return sample(torch.tensor([logits]), [sequence])[0]
 
 

@@ -150,6 +150,9 @@ class OmniBase:
         for entry in entries:
             if entry is not None and not isinstance(entry, SamplingParams):
                 raise InputError(f"expected SamplingParams, not {type(entry).__name__}")
+        # vLLM-Omni's example has one entry for all of speech, whose `max_tokens=1` means nothing.
+        if len(entries) == 2 < len(stages) and entries[1] and entries[1].max_tokens == 1:
+            entries[1] = None
         entries += [None] * (len(stages) - len(entries))
         return [
             with_defaults(entry, stage.default_sampling_params)

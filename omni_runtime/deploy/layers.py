@@ -44,14 +44,18 @@ def find_deploy_file(given: str | os.PathLike[str] | None, model: str | None) ->
         return _locate(os.fspath(given), Path.cwd())
     if model is None:
         return _BUNDLED_FOLDER / omni_deploy_configs.DEFAULT
+    choosable = {
+        path: keys for path in _bundled().values() if "model_types" in (keys := _read(path))
+    }
+    for path, keys in choosable.items():
+        if keys.get("model") == model:  # Known without a download, which dummy weights rely on.
+            return path
     config_file = model_file(model, "config.json")
     try:
         model_type = json.loads(config_file.read_bytes())["model_type"]
     except (ValueError, KeyError, TypeError) as error:
         raise ConfigError(f"cannot read a model_type from {config_file}: {error!r}") from error
-    by_type = {
-        name: path for path in _bundled().values() for name in _read(path).get("model_types", ())
-    }
+    by_type = {name: path for path, keys in choosable.items() for name in keys["model_types"]}
     if model_type not in by_type:
         raise ConfigError(
             f"no bundled deploy file serves the model_type '{model_type}' of '{model}'. "

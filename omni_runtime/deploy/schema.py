@@ -31,6 +31,7 @@ class PipelineKeys(_Keys):
 
 class _VideoReading(_Keys):
     num_frames: PositiveInt = DEFAULT_NUM_FRAMES
+    fps: float | None = Field(default=None, gt=0)
 
 
 class _MediaReading(_Keys):

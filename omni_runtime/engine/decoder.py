@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 from ..errors import ConfigError
 from .attention import PagedAttention
-from .checkpoint import Checkpoint
 from .linear import Linear
+from .weights import Weights
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
 # The others change their frequencies with the batch's length, so batch mates would matter.
@@ -33,6 +33,13 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+
+    @property
+    def num_parameters(self) -> int:
+        """Roughly: biases and norms are left out, and the head is counted even if it is tied."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        layer = attention + 3 * self.intermediate_size
+        return self.hidden_size * (self.num_layers * layer + 2 * self.vocab_size)
 
     @classmethod
     def from_transformers(cls, config: Any) -> "DecoderConfig":
@@ -69,11 +76,14 @@ class DecoderConfig:
         )
 
 
+def default_rope_frequencies(base: float, head_dim: int) -> torch.Tensor:
+    return 1.0 / base ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+
+
 def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
     rope_type = config.rope_parameters["rope_type"]
     if rope_type == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+        return default_rope_frequencies(config.rope_parameters["rope_theta"], head_dim), 1.0
     if rope_type not in _STATIC_ROPE_TYPES:
         raise ConfigError(f"rope_type '{rope_type}' is not supported")
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -95,30 +105,34 @@ class _Layer:
 class Decoder:
     """Embeddings in, hidden states out. Query, key and value share one matmul, as do gate and up.
 
-    `prefix` leads the checkpoint's names for the text model. `head` names the output projection's
-    weight; None ties it to the embeddings.
+    `prefix` leads the checkpoint's names for the text model. `head` is the output projection's
+    weight or its name; None ties it to the embeddings, which `embeddings` may name.
     """
 
     def __init__(
         self,
         config: DecoderConfig,
-        checkpoint: Checkpoint,
+        weights: Weights,
         dtype: torch.dtype,
         device: torch.device,
         prefix: str = "model.",
-        head: str | None = "lm_head.weight",
+        head: torch.Tensor | str | None = "lm_head.weight",
+        embeddings: str | None = None,
     ) -> None:
         self.config, self.dtype, self.device = config, dtype, device
-        self._checkpoint = checkpoint
+        self.weights = weights
         table_shape = (config.vocab_size, config.hidden_size)
-        self._embeddings = self._read(f"{prefix}embed_tokens.weight", *table_shape)
-        self._head = Linear(self._read(head, *table_shape) if head else self._embeddings)
+        self._embeddings = self._read(embeddings or f"{prefix}embed_tokens.weight", *table_shape)
+        if isinstance(head, str):
+            head = self._read(head, *table_shape)
+        self._head = Linear(self._embeddings if head is None else head)
+        del head
         self._layers = [self._read_layer(f"{prefix}layers.{i}.") for i in range(config.num_layers)]
         self._final_norm = self._read(f"{prefix}norm.weight", config.hidden_size)
         self._frequencies = config.rope_frequencies.to(device)
 
     def _read(self, name: str, *shape: int) -> torch.Tensor:
-        return self._checkpoint.read(name, shape, self.dtype, self.device)
+        return self.weights.read(name, shape, self.dtype, self.device)
 
     def _read_fused(self, prefix: str, rows: dict[str, int], columns: int, bias: bool) -> Linear:
         weights = [self._read(f"{prefix}{name}.weight", n, columns) for name, n in rows.items()]

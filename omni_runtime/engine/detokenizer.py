@@ -33,6 +33,11 @@ class Detokenizer:
         text, self._held = self._held[:final], self._held[final:]
         return text
 
+    @property
+    def num_held(self) -> int:
+        """Characters that are held back, as they may begin a stop string."""
+        return len(self._held)
+
     def flush(self) -> str:
         """What was held back, at the reply's end. An unfinished character is left out."""
         text, self._held = self._held, ""

@@ -3,22 +3,19 @@
 import logging
 from dataclasses import dataclass, field
 
-import psutil
 import torch
 
 from ..errors import ConfigError, InputError
-from ..stage import Logprob
+from ..stage import Logprob, SamplingParams
 from .attention import PagedAttention, packing_order
 from .decoder import Decoder
-from .sampler import sample, top_logprobs
+from .memory import spare_bytes
+from .sampler import LogitShaper, sample, shape_logits, top_logprobs
 from .scheduler import Scheduler, Slice
 from .sequence import Sequence
 from .settings import EngineSettings
 
 logger = logging.getLogger(__name__)
-
-_CPU_CACHE_SHARE = 0.25  # Of the memory that is available once the weights are loaded.
-_GPU_CACHE_SHARE = 0.8  # Of what the weights leave of the stage's share; activations need the rest.
 
 
 @dataclass
@@ -38,14 +35,20 @@ class StepResult:
 
 class Engine:
     def __init__(
-        self, decoder: Decoder, settings: EngineSettings, gpu_memory_utilization: float = 0.9
+        self,
+        decoder: Decoder,
+        settings: EngineSettings,
+        gpu_memory_utilization: float = 0.9,
+        shaper: LogitShaper = shape_logits,
     ) -> None:
-        self.decoder = decoder
+        self.decoder, self._shaper = decoder, shaper
         config = decoder.config
         context = min(settings.max_model_len or config.context_length, config.context_length)
         page_shape = (settings.page_size, 2 * config.num_kv_heads, config.head_dim)
         page_bytes = config.num_layers * torch.Size(page_shape).numel() * decoder.dtype.itemsize
-        budget = settings.kv_cache_memory_bytes or _spare_bytes(decoder, gpu_memory_utilization)
+        budget = settings.kv_cache_memory_bytes or spare_bytes(
+            decoder.device, gpu_memory_utilization, decoder.weights.bytes_read
+        )
         useful_pages = settings.max_num_seqs * -(-context // settings.page_size)
         num_pages = min(budget // page_bytes, useful_pages)
         if num_pages < 1:
@@ -77,12 +80,14 @@ class Engine:
             if not 0 <= token < size:
                 raise InputError(f"{name} holds {token}, outside the vocabulary of {size} tokens")
 
-    def add(self, sequence: Sequence) -> None:
-        params = sequence.sampling
-        self._check_prompt(len(sequence.token_ids), sequence.token_ids, sequence.prompt_complete)
+    def check_sampling(self, params: SamplingParams) -> None:
         self.check_token_ids("stop_token_ids", params.stop_token_ids)
         self.check_token_ids("allowed_token_ids", params.allowed_token_ids or [])
         self.check_token_ids("logit_bias", list(params.logit_bias or ()))
+
+    def add(self, sequence: Sequence) -> None:
+        self._check_prompt(len(sequence.token_ids), sequence.token_ids, sequence.prompt_complete)
+        self.check_sampling(sequence.sampling)
         self._sequences[sequence.request_id] = sequence
         self.scheduler.add(sequence)
 
@@ -164,8 +169,8 @@ class Engine:
             return result
         sequence.num_reported = piece.end
         count = sequence.sampling.prompt_logprobs
-        if sequence.return_hidden:
-            result.hidden = hidden[first_new - piece.start :].clone()
+        if sequence.hidden_from is not None and piece.end > sequence.hidden_from:
+            result.hidden = hidden[max(first_new, sequence.hidden_from) - piece.start :].clone()
         if count is not None and not sequence.num_sampled:
             targets = sequence.token_ids[first_new + 1 : piece.end + 1]
             scores = self.decoder.logits(hidden[first_new - piece.start :]).log_softmax(1)
@@ -182,11 +187,11 @@ class Engine:
             for index, sequence in enumerate(sequences)
             if sequence.sampling.logprobs is not None
         }
-        for index, token in enumerate(sample(logits, sequences)):
+        for index, token in enumerate(sample(logits, sequences, self._shaper)):
             sequence, result = ready[index]
             params = sequence.sampling
             sequence.token_ids.append(token)
-            sequence.num_sampled += 1
+            sequence.sampled_ids.append(token)
             result.token_id = token
             if params.logprobs is not None:
                 result.logprobs = top_logprobs(raw[index], token, params.logprobs)
@@ -197,14 +202,7 @@ class Engine:
                 or len(sequence.token_ids) == self.max_model_len
             ):
                 result.finish_reason = "length"
-            if result.finish_reason:
+            if result.finish_reason and sequence.resumable:
+                sequence.pause(drop_last=result.finish_reason == "stop")
+            elif result.finish_reason:
                 self.drop(sequence.request_id)
-
-
-def _spare_bytes(decoder: Decoder, gpu_memory_utilization: float) -> int:
-    if decoder.device.type != "cuda":
-        return int(_CPU_CACHE_SHARE * psutil.virtual_memory().available)
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(decoder.device)
-    allowed = gpu_memory_utilization * total - torch.cuda.memory_allocated(decoder.device)
-    return int(_GPU_CACHE_SHARE * min(allowed, free))

@@ -1,5 +1,7 @@
 """From logits to tokens. A draw depends only on the request's seed and its position."""
 
+from collections.abc import Callable
+
 import torch
 
 from ..sampling_params import SamplingParams, derive_seed
@@ -10,15 +12,31 @@ _GREEDY_BELOW = 1e-5
 _MAX_TEMPERATURE = 1e30  # Finite in float32, so that a forbidden token stays at minus infinity.
 _NUCLEUS_GUESS = 512
 
+LogitShaper = Callable[[torch.Tensor, Sequence], None]
+"""Turns one row of raw logits, in place, into those that the token is drawn from."""
 
-def sample(logits: torch.Tensor, sequences: list[Sequence]) -> list[int]:
+
+def shape_logits(row: torch.Tensor, sequence: Sequence) -> None:
+    """vLLM's order: biases and penalties, bans, temperature, then the cut-offs."""
+    params = sequence.sampling
+    add_bias(row, params)
+    if params.repetition_penalty != 1:
+        seen = torch.tensor(list(set(sequence.token_ids)), device=row.device)
+        penalise(row, seen, params.repetition_penalty)
+    penalise_presence(row, sequence)
+    forbid(row, sequence)
+    if not is_greedy(params):
+        apply_temperature(row, params)
+        keep_likeliest(row, params)
+
+
+def sample(
+    logits: torch.Tensor, sequences: list[Sequence], shaper: LogitShaper = shape_logits
+) -> list[int]:
     """One token per row of float32 `logits`, which it overwrites."""
     for row, sequence in zip(logits, sequences, strict=True):
-        _penalise(row, sequence)
-        _forbid(row, sequence)
-        if sequence.sampling.temperature >= _GREEDY_BELOW:
-            row.sub_(row.max()).div_(min(sequence.sampling.temperature, _MAX_TEMPERATURE))
-            keep_likeliest(row, sequence.sampling)
+        shaper(row, sequence)
+        if not is_greedy(sequence.sampling):
             # Gumbel noise, one value per token id. Unlike a search in the running sum of
             # probabilities, it rarely changes its pick when the logits are rounded differently.
             generator = torch.Generator(row.device)
@@ -30,14 +48,26 @@ def sample(logits: torch.Tensor, sequences: list[Sequence]) -> list[int]:
     return logits.argmax(1).tolist()
 
 
-def _penalise(row: torch.Tensor, sequence: Sequence) -> None:
-    params = sequence.sampling
+def is_greedy(params: SamplingParams) -> bool:
+    return params.temperature < _GREEDY_BELOW
+
+
+def apply_temperature(row: torch.Tensor, params: SamplingParams) -> None:
+    row.sub_(row.max()).div_(min(params.temperature, _MAX_TEMPERATURE))
+
+
+def add_bias(row: torch.Tensor, params: SamplingParams) -> None:
     if params.logit_bias:
         row[list(params.logit_bias)] += row.new_tensor(list(params.logit_bias.values()))
-    if params.repetition_penalty != 1:
-        seen = torch.tensor(list(set(sequence.token_ids)), device=row.device)
-        scores, penalty = row[seen], params.repetition_penalty
-        row[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
+
+
+def penalise(row: torch.Tensor, tokens: torch.Tensor, penalty: float | torch.Tensor) -> None:
+    scores = row[tokens]
+    row[tokens] = torch.where(scores < 0, scores * penalty, scores / penalty)
+
+
+def penalise_presence(row: torch.Tensor, sequence: Sequence) -> None:
+    params = sequence.sampling
     if (params.presence_penalty or params.frequency_penalty) and sequence.num_sampled:
         seen, counts = torch.tensor(sequence.sampled_ids, device=row.device).unique(
             return_counts=True
@@ -45,7 +75,7 @@ def _penalise(row: torch.Tensor, sequence: Sequence) -> None:
         row[seen] -= params.presence_penalty + params.frequency_penalty * counts
 
 
-def _forbid(row: torch.Tensor, sequence: Sequence) -> None:
+def forbid(row: torch.Tensor, sequence: Sequence) -> None:
     params = sequence.sampling
     forbidden = [
         phrase[-1]

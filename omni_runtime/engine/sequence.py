@@ -12,16 +12,19 @@ class Sequence:
     request_id: str
     sampling: SamplingParams
     token_ids: list[int]
-    """The prompt, then what was sampled."""
+    """The prompt, then what was sampled; in turns, if it is resumable."""
     embeddings: list[tuple[int, torch.Tensor]] = field(default_factory=list)
     """(position, rows): the rows stand in for the token embeddings from that position on."""
     eos_token_ids: frozenset[int] = frozenset()
     banned_phrases: list[list[int]] = field(default_factory=list)
     prompt_complete: bool = True
     """False while more of the prompt is to come through `Engine.extend`."""
-    return_hidden: bool = False
+    hidden_from: int | None = None
+    """The first position whose final hidden state is wanted."""
+    resumable: bool = False
+    """At its end it keeps its cache and waits for `Engine.extend` or `Engine.drop`."""
+    sampled_ids: list[int] = field(default_factory=list)
 
-    num_sampled: int = field(default=0, init=False)
     num_cached: int = field(default=0, init=False)
     num_reported: int = field(default=0, init=False)
     """Positions whose results went out already. Preemption does not reset it."""
@@ -36,10 +39,16 @@ class Sequence:
         return len(self.token_ids) - self.num_sampled
 
     @property
-    def sampled_ids(self) -> list[int]:
-        return self.token_ids[self.prompt_length :]
+    def num_sampled(self) -> int:
+        return len(self.sampled_ids)
 
     @property
     def stop_token_ids(self) -> frozenset[int]:
         eos = frozenset() if self.sampling.ignore_eos else self.eos_token_ids
         return eos.union(self.sampling.stop_token_ids)
+
+    def pause(self, drop_last: bool) -> None:
+        """Wait for more input. A stop token is dropped: it is not fed back."""
+        self.prompt_complete = False
+        if drop_last:
+            del self.token_ids[-1], self.sampled_ids[-1]

@@ -8,8 +8,11 @@ from ..stage import StageSettings
 
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
+LoadFormat = Literal["auto", "dummy"]
+
 
 class EngineSettings(StageSettings):
+    load_format: LoadFormat = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     max_model_len: PositiveInt | None = None
     max_num_seqs: PositiveInt = 32

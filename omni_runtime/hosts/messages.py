@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ..media import Audio
 from ..prompts import Prompt
 from ..sampling_params import SamplingParams
 from ..stage import Chunk
@@ -32,7 +33,7 @@ class Open:
 
     request_id: str
     route: list[Hop]
-    voice: str | None = None
+    voice: str | Audio | None = None
     prompt: Prompt | None = None
 
 

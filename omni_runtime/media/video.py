@@ -23,8 +23,10 @@ class Video:
     duration: float
 
 
-def load_video(source: Any, num_frames: int = DEFAULT_NUM_FRAMES) -> Video:
-    """Up to `num_frames` evenly spaced frames of a path, URL or bytes.
+def load_video(
+    source: Any, num_frames: int = DEFAULT_NUM_FRAMES, fps: float | None = None
+) -> Video:
+    """Up to `num_frames` evenly spaced frames of a path, URL or bytes, and up to `fps` a second.
 
     Frames that are already decoded (an array, a list of images, or either in a pair with
     metadata) are all kept, and taken as one a second unless the metadata gives `fps`.
@@ -35,7 +37,7 @@ def load_video(source: Any, num_frames: int = DEFAULT_NUM_FRAMES) -> Video:
         raise InputError(f"num_frames must be at least 1, not {num_frames}")
     if is_encoded(source):
         with open_source(source) as file:
-            return _decode(file, num_frames)
+            return _decode(file, num_frames, fps)
     metadata: Mapping[str, Any] = {}
     if is_video_pair(source):
         source, metadata = source
@@ -44,10 +46,10 @@ def load_video(source: Any, num_frames: int = DEFAULT_NUM_FRAMES) -> Video:
         if source.ndim != 4:
             raise InputError(f"an array of shape {source.shape} is not a stack of frames")
     frames = _stack([load_image(frame) for frame in source])
-    fps, indices = metadata.get("fps") or 1.0, metadata.get("frames_indices")
+    rate, indices = metadata.get("fps") or 1.0, metadata.get("frames_indices")
     try:
-        times = [float(i / fps) for i in (range(len(frames)) if indices is None else indices)]
-        duration = float(metadata.get("duration") or times[-1] + 1 / fps)
+        times = [float(i / rate) for i in (range(len(frames)) if indices is None else indices)]
+        duration = float(metadata.get("duration") or times[-1] + 1 / rate)
     except (TypeError, ValueError, IndexError) as error:
         raise InputError(f"cannot read the video's metadata: {error}") from error
     if len(times) != len(frames):
@@ -67,7 +69,7 @@ def _stack(frames: list[np.ndarray]) -> np.ndarray:
     return np.stack(frames)
 
 
-def _decode(file: BinaryIO, num_frames: int) -> Video:
+def _decode(file: BinaryIO, num_frames: int, fps: float | None) -> Video:
     import av
 
     try:
@@ -77,12 +79,14 @@ def _decode(file: BinaryIO, num_frames: int) -> Video:
                 raise InputError("the file has no picture track")
             packets = container.demux(video=0)
             total = sum(1 for packet in packets if packet.size and not packet.is_discard)
+            frame_time = 1 / float(container.streams.video[0].average_rate or 24)
+        if fps is not None:
+            num_frames = min(num_frames, max(1, round(total * frame_time * fps)))
         wanted = set(np.linspace(0, total - 1, min(num_frames, total)).round().astype(int))
         file.seek(0)
         frames: list[np.ndarray] = []
         times: list[float] = []
         with av.open(file, mode="r") as container:
-            frame_time = 1 / float(container.streams.video[0].average_rate or 24)
             start, time = math.inf, 0.0
             for index, frame in enumerate(container.decode(video=0)):
                 time = index * frame_time if frame.time is None else frame.time

@@ -71,7 +71,9 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         return self.load_half(find_voice(voice, self.context.model or _REPOSITORY))
 
     def prepare(self, request: Request) -> _Half:
-        if request.voice in (None, self.settings.voice):
+        if not isinstance(request.voice, str | None):
+            raise InputError("voice: Piper cannot clone a clip; give a voice's name or .onnx file")
+        if request.voice is None or request.voice == self.settings.voice:
             return self._default
         with self._loading:
             try:

@@ -1,0 +1,100 @@
+"""Where a model's tensors come from. They are read one at a time, straight to their device."""
+
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import psutil
+import torch
+
+from ..errors import ConfigError
+
+_RANDOM_POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are the same.
+
+
+class Weights(ABC):
+    stored_dtype = torch.bfloat16
+    bytes_read = 0
+
+    @abstractmethod
+    def _read(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor: ...
+
+    def read(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """A missing or misshapen tensor is a `ConfigError` that names it."""
+        self.bytes_read += math.prod(shape) * dtype.itemsize
+        return self._read(name, shape, dtype, device)
+
+    def fill(
+        self, module: torch.nn.Module, prefix: str, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """Load the tensors under `prefix` into a module that was built on the meta device."""
+        state = {
+            name: self.read(prefix + name, tensor.shape, dtype, device)
+            for name, tensor in module.state_dict().items()
+        }
+        module.load_state_dict(state, assign=True)
+        module.eval().requires_grad_(False)
+
+    def choose_dtype(self, setting: str, device: torch.device, num_parameters: int) -> torch.dtype:
+        """Resolve "auto": float32 on a CPU where the weights fit, else the stored one."""
+        if setting != "auto":
+            return getattr(torch, setting)
+        fits = 4 * num_parameters < 0.7 * psutil.virtual_memory().available
+        return torch.float32 if device.type == "cpu" and fits else self.stored_dtype
+
+
+class StateDict(Weights):
+    """Tensors in memory. Reading one takes it out, so that no second copy stays behind."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor], source: object) -> None:
+        self._tensors, self._source = tensors, source
+
+    def shape_of(self, name: str) -> torch.Size:
+        if name not in self._tensors:
+            raise ConfigError(f"{self._source} has no tensor '{name}'")
+        return self._tensors[name].shape
+
+    def _read(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        check_shape(name, self._source, self.shape_of(name), shape)
+        return self._tensors.pop(name).to(device, dtype)
+
+
+class RandomWeights(Weights):
+    """Any tensor that is asked for, the same each time, at a scale that keeps activations sane."""
+
+    def __init__(self) -> None:
+        # Drawing billions of values would take minutes, so every tensor repeats a run of these.
+        generator = torch.Generator().manual_seed(0)
+        self._pool = torch.randn(_RANDOM_POOL_SIZE, generator=generator, device="cpu")
+
+    def _read(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        size, fan_in = math.prod(shape), math.prod(shape[1:])
+        start = zlib.crc32(name.encode()) % _RANDOM_POOL_SIZE
+        run = torch.cat([self._pool[start : start + size], self._pool[: min(start, size)]])[:size]
+        if fan_in > 1:
+            run /= math.sqrt(fan_in)
+        else:  # A bias, or else a gain.
+            run = 0.1 * run + (0 if "bias" in name else 1)
+        run = run.to(device, dtype)
+        tensor = torch.empty(size, dtype=dtype, device=device)
+        whole = size - size % len(run)
+        tensor[:whole].view(-1, len(run)).copy_(run)
+        tensor[whole:] = run[: size - whole]
+        return tensor.view(*shape)
+
+
+def check_shape(name: str, source: object, found: Sequence[int], expected: Sequence[int]) -> None:
+    if tuple(found) != tuple(expected):
+        raise ConfigError(
+            f"tensor '{name}' in {source} has shape {list(found)}, "
+            f"but the config implies {list(expected)}"
+        )

@@ -1,0 +1,50 @@
+"""Media as rows for the thinker. Each view and segment is encoded alone, so no other matters."""
+
+import numpy as np
+import torch
+from transformers import WhisperFeatureExtractor
+
+from omni_runtime.engine.weights import Weights
+
+from .config import ImageConfig, ModelConfig
+from .hearing import SAMPLE_RATE, AudioTower, count_mel_frames
+from .projector import Projector
+from .vision import Resampler, VisionTower, normalised
+
+
+class Encoders:
+    def __init__(
+        self,
+        config: ModelConfig,
+        images: ImageConfig,
+        weights: Weights,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._images, self._pool_step = images, config.audio_pool_step
+        self._dtype, self._device = dtype, device
+        vision, audio, width = config.vision_config, config.audio_config, config.hidden_size
+        with torch.device("meta"):
+            self.vision_tower = VisionTower(vision)
+            self._resampler = Resampler(config.query_num, vision.hidden_size, width)
+            self.audio_tower = AudioTower(audio, config.audio_chunk_length)
+            self._projector = Projector(audio.d_model, width)
+        weights.fill(self.vision_tower, "vpm.", dtype, device)
+        weights.fill(self._resampler, "resampler.", dtype, device)
+        weights.fill(self.audio_tower, "apm.", dtype, device)
+        weights.fill(self._projector, "audio_projection_layer.", dtype, device)
+        self._features = WhisperFeatureExtractor(feature_size=audio.num_mel_bins)
+
+    @torch.inference_mode()
+    def see(self, view: np.ndarray) -> torch.Tensor:
+        pixels = normalised(view, self._images, self._device).to(self._dtype)
+        return self._resampler(self.vision_tower(pixels))
+
+    def mel(self, segment: np.ndarray) -> torch.Tensor:
+        padded = self._features(segment, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        return padded["input_features"][0, :, : count_mel_frames(len(segment))]
+
+    @torch.inference_mode()
+    def hear(self, segment: np.ndarray) -> torch.Tensor:
+        frames = self._projector(self.audio_tower(self.mel(segment).to(self._device, self._dtype)))
+        return frames.unfold(0, self._pool_step, self._pool_step).mean(2)

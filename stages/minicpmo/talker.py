@@ -1,0 +1,191 @@
+"""MiniCPM-o's talker: spoken tokens and their hidden states in, 25 speech codes a second out."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+
+from omni_runtime.engine.checkpoint import open_weights
+from omni_runtime.engine.engine import Engine
+from omni_runtime.engine.sequence import Sequence
+from omni_runtime.engine.settings import EngineSettings
+from omni_runtime.stage import (
+    Chunk,
+    ConfigError,
+    Request,
+    SamplingParams,
+    Stage,
+    StageContext,
+    derive_seed,
+)
+
+from .code_sampling import shape_code_logits
+from .config import ModelConfig, own_files
+from .script import END, Script, SpokenToken, Turn
+from .talker_model import TalkerModel
+
+_ATTENTION_TYPES = ("full_attention", "sliding_recompute")
+_CODES_PER_CHUNK = 5  # A message for every code would cost a GPU as much as the code itself.
+_MIN_CONTEXT = 32
+
+
+class TalkerSettings(EngineSettings):
+    interleaved: bool = False
+
+
+@dataclass
+class _Speech:
+    request_id: str
+    sampling: SamplingParams
+    script: Script
+    turns: deque[Turn] = field(default_factory=deque)
+    input_ended: bool = False
+    turn: Turn | None = None
+    """The one being spoken."""
+    num_turns: int = 0
+    context: Sequence | None = None
+    turn_start: int = 0
+    """Where the latest turn begins in the context."""
+    codes: list[int] = field(default_factory=list)
+    num_sent: int = 0
+    finish_reason: str = "stop"
+
+    @property
+    def can_go_on(self) -> bool:
+        return self.turn is None and (bool(self.turns) or self.input_ended)
+
+
+class MiniCPMOTalker(Stage):
+    Settings = TalkerSettings
+    settings: TalkerSettings
+
+    def __init__(self, settings: TalkerSettings, context: StageContext) -> None:
+        super().__init__(settings, context)
+        folder = own_files(context, settings.load_format, ["config.json"])
+        config = ModelConfig.read(folder / "config.json")
+        attention = config.tts_config.attention_type
+        if settings.interleaved and attention not in _ATTENTION_TYPES:
+            raise ConfigError(f"interleaved speech does not support attention_type '{attention}'")
+        self._slides = attention == "sliding_recompute"
+        weights = open_weights(context.model or "", settings.load_format, ("tts.",))
+        self.model = TalkerModel(config, weights, settings.dtype, torch.device(context.device))
+        self._engine = Engine(
+            self.model.decoder, settings, context.gpu_memory_utilization, shape_code_logits
+        )
+        if self._engine.max_model_len < _MIN_CONTEXT:
+            raise ConfigError(f"a context under {_MIN_CONTEXT} positions has no room for speech")
+        self._speeches: dict[str, _Speech] = {}
+
+    def add(self, request: Request, prepared: None) -> None:
+        self._engine.check_sampling(request.sampling)
+        script = Script(self._engine.max_model_len, self.settings.interleaved)
+        self._speeches[request.request_id] = _Speech(request.request_id, request.sampling, script)
+
+    def receive(self, chunk: Chunk) -> None:
+        speech, tensors = self._speeches[chunk.request_id], chunk.tensors
+        if "restart" in tensors:
+            speech.script.restart()
+        if "hidden" in tensors:
+            columns = (tensors["token_ids"].tolist(), tensors["hidden"], tensors["pauses"].tolist())
+            for token in map(SpokenToken, *columns):
+                speech.turns += speech.script.add(token)
+                speech.input_ended = token.pause >= END
+        if chunk.last:
+            speech.turns += speech.script.finish()
+            speech.input_ended = True
+
+    def has_work(self) -> bool:
+        return self._engine.has_work() or any(s.can_go_on for s in self._speeches.values())
+
+    def step(self) -> list[Chunk]:
+        for speech in self._speeches.values():
+            if speech.turn is None and speech.turns:
+                self._begin(speech, speech.turns.popleft())
+        for result in self._engine.step():
+            speech = self._speeches[result.request_id]
+            if result.token_id is not None and result.finish_reason != "stop":
+                # With `ignore_eos` it can be drawn, but it has no sound.
+                speech.codes += [result.token_id] * (result.token_id != self.model.eos_code)
+            if result.finish_reason:
+                self._end_turn(speech, result.finish_reason)
+        return [chunk for speech in list(self._speeches.values()) if (chunk := self._chunk(speech))]
+
+    def _begin(self, speech: _Speech, turn: Turn) -> None:
+        rows, context = self.model.rows(turn), speech.context
+        limit = speech.sampling.max_tokens
+        budget = turn.code_budget if limit is None else limit - len(speech.codes)
+        room = len(rows) + min(budget, turn.code_budget)
+        if context is not None and (
+            self._slides or len(context.token_ids) + room > self._engine.max_model_len
+        ):
+            context = self._last_turn_alone(speech, context, room)
+        if context is None:
+            context = self._open_context(speech, [], [])
+        # A minimum would stretch each group, so it holds only where the text ends.
+        minimum = speech.sampling.min_tokens if turn.closes else 0
+        context.sampling = speech.sampling.model_copy(
+            update={
+                "seed": derive_seed(speech.sampling.seed, speech.num_turns),
+                "min_tokens": minimum,
+                "max_tokens": max(context.num_sampled + budget, minimum * (limit is None)),
+                "logprobs": None,
+                "prompt_logprobs": None,
+            }
+        )
+        speech.turn, speech.turn_start = turn, len(context.token_ids)
+        speech.num_turns += 1
+        self._engine.extend(speech.request_id, [0] * len(rows), rows, last=True)
+
+    def _last_turn_alone(self, speech: _Speech, old: Sequence, room: int) -> Sequence:
+        """A new context that holds the last turn's text and codes, if they leave enough room."""
+        self._engine.drop(speech.request_id)
+        kept = old.token_ids[speech.turn_start :]
+        fits = len(kept) + room <= self._engine.max_model_len
+        context = self._open_context(speech, kept * fits, [(0, old.embeddings[-1][1])] * fits)
+        context.sampled_ids = old.sampled_ids  # The penalty's window runs on.
+        return context
+
+    def _open_context(
+        self, speech: _Speech, token_ids: list[int], embeddings: list[tuple[int, torch.Tensor]]
+    ) -> Sequence:
+        speech.context = Sequence(
+            speech.request_id,
+            speech.sampling,
+            token_ids,
+            embeddings,
+            eos_token_ids=frozenset([self.model.eos_code]),
+            prompt_complete=False,
+            resumable=True,
+        )
+        self._engine.add(speech.context)
+        return speech.context
+
+    def _end_turn(self, speech: _Speech, finish_reason: str) -> None:
+        if speech.turn and speech.turn.closes:
+            self._engine.drop(speech.request_id)
+            speech.context = None
+        speech.turn = None
+        if finish_reason == "length":
+            speech.finish_reason = "length"
+
+    def _chunk(self, speech: _Speech) -> Chunk | None:
+        done = speech.turn is None and speech.input_ended and not speech.turns
+        done |= len(speech.codes) == speech.sampling.max_tokens
+        new = speech.codes[speech.num_sent :]
+        if not done and not (
+            new and (speech.turn is None or len(speech.codes) % _CODES_PER_CHUNK == 0)
+        ):
+            return None
+        speech.num_sent = len(speech.codes)
+        if done:
+            self.drop(speech.request_id)
+        return Chunk(
+            speech.request_id, token_ids=new, finish_reason=speech.finish_reason if done else None
+        )
+
+    def drop(self, request_id: str) -> None:
+        self._engine.drop(request_id)
+        self._speeches.pop(request_id, None)
+
+    def num_waiting(self) -> int:
+        return len(self._engine.scheduler.waiting)

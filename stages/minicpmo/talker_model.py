@@ -1,0 +1,64 @@
+"""The talker's weights: a Llama over speech codes, and the rows that tell it what to say."""
+
+import torch
+import torch.nn.functional as F
+
+from omni_runtime.engine.decoder import Decoder, DecoderConfig, default_rope_frequencies
+from omni_runtime.engine.weights import Weights
+
+from .config import ModelConfig
+from .projector import Projector
+from .script import Turn
+from .weight_norm import read_normed
+
+# In no config file, and not the thinker's.
+_ROPE_BASE, _NORM_EPS = 10_000.0, 1e-6
+
+
+class TalkerModel:
+    def __init__(
+        self, model: ModelConfig, weights: Weights, dtype: str, device: torch.device
+    ) -> None:
+        self.config = config = model.tts_config
+        width, codes = config.hidden_size, config.num_audio_tokens
+        head_dim = width // config.num_attention_heads
+        decoder_config = DecoderConfig(
+            vocab_size=codes,
+            hidden_size=width,
+            intermediate_size=config.intermediate_size,
+            num_layers=config.num_hidden_layers,
+            num_heads=config.num_attention_heads,
+            num_kv_heads=config.num_key_value_heads,
+            head_dim=head_dim,
+            context_length=config.max_position_embeddings,
+            norm_eps=_NORM_EPS,
+            rope_frequencies=default_rope_frequencies(_ROPE_BASE, head_dim),
+        )
+        num_parameters = decoder_config.num_parameters + config.num_text_tokens * width
+        chosen = weights.choose_dtype(dtype, device, num_parameters)
+        self.eos_code = codes - 1
+        # The largest tensor goes first, while there is the most room to convert it.
+        self._text = weights.read(
+            "tts.emb_text.weight", (config.num_text_tokens, width), chosen, device
+        )
+        with torch.device("meta"):
+            self._projector = Projector(model.hidden_size, width)
+        weights.fill(self._projector, "tts.projector_semantic.", chosen, device)
+        self.decoder = Decoder(
+            decoder_config,
+            weights,
+            chosen,
+            device,
+            prefix="tts.model.",
+            head=read_normed(weights, "tts.head_code.0.", (codes, width), device).to(chosen),
+            embeddings="tts.emb_code.0.weight",
+        )
+
+    @torch.inference_mode()
+    def rows(self, turn: Turn) -> torch.Tensor:
+        """What the talker reads before it speaks a turn."""
+        marks = [self.config.text_eos_token_id] * turn.closes + [self.config.audio_bos_token_id]
+        rows = self._text[[token.token_id for token in turn.tokens] + marks]
+        hidden = torch.stack([token.hidden for token in turn.tokens]).to(rows)
+        rows[: len(hidden)] += F.normalize(self._projector(hidden), dim=1)
+        return rows

@@ -1,0 +1,28 @@
+"""MiniCPM-o's thinker stage."""
+
+import torch
+
+from omni_runtime.engine.checkpoint import open_weights
+
+from ..family import Family
+from ..thinker import Thinker
+from .config import own_files
+
+_FILES = [
+    "tokenizer.json",
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+]
+_PREFIXES = ("llm.", "vpm.", "resampler.", "apm.", "audio_projection_layer.")
+
+
+class MiniCPMOThinker(Thinker):
+    def load_family(self, model: str, device: torch.device) -> Family:
+        from .family import MiniCPMO  # Checking a deploy file need not import the encoders.
+
+        folder = own_files(self.context, self.settings.load_format, _FILES)
+        weights = open_weights(model, self.settings.load_format, _PREFIXES)
+        return MiniCPMO(folder, weights, self.settings.dtype, device)

@@ -1,0 +1,67 @@
+"""Loads Token2Wav's networks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from omni_runtime.engine.weights import RandomWeights, Weights
+from omni_runtime.stage import ConfigError
+
+from ..weight_norm import DIRECTION
+from . import files
+from .flow import Flow
+from .hift import HiFT
+from .layers import Reader
+from .onnx_models import load_speaker_encoder, load_speech_tokenizer
+from .speech_tokenizer import SpeechTokenizer
+from .voice_prompt import VoiceAnalyser
+
+
+@dataclass(frozen=True)
+class Networks:
+    analyser: VoiceAnalyser
+    flow: Flow
+    hift: HiFT
+    weight_bytes: int
+
+
+def load_networks(folder: Path, num_steps: int, device: torch.device) -> Networks:
+    for name in files.ALL:
+        if not (folder / name).is_file():
+            raise ConfigError(f"the checkpoint in {folder} has no {name}")
+
+    # The ONNX file goes first, as parsing it takes twice its size.
+    tokenizer = load_speech_tokenizer(folder / files.SPEECH_TOKENIZER, device)
+    analyser = VoiceAnalyser(
+        tokenizer, load_speaker_encoder(folder / files.SPEAKER_ENCODER), device
+    )
+    config = files.read_flow_config(folder / files.FLOW_CONFIG)
+    flow = Flow(
+        Reader(files.read_state_dict(folder / files.FLOW, device), device), config, num_steps
+    )
+    weights = files.read_state_dict(folder / files.HIFT, device)
+    # No file states HiFT's widths.
+    widths = [
+        weights.shape_of(f"{layer}.{DIRECTION}")[0]
+        for layer in ("conv_pre", "f0_predictor.condnet.0")
+    ]
+    size = sum((folder / name).stat().st_size for name in files.ALL)
+    return Networks(analyser, flow, HiFT(Reader(weights, device), *widths), size)
+
+
+def dummy_networks(
+    folder: Path, num_steps: int, device: torch.device, weights: Weights | None = None
+) -> Networks:
+    """The speaker encoder exists only as a graph, so a clip's own filterbank stands in for it."""
+    read = Reader(weights or RandomWeights(), device)
+    config = files.read_flow_config(folder / files.FLOW_CONFIG)
+    return Networks(
+        VoiceAnalyser(
+            SpeechTokenizer(read), lambda bank: np.resize(bank, config.spk_embed_dim), device
+        ),
+        Flow(read, config, num_steps),
+        HiFT(read),
+        read.weights.bytes_read,
+    )

@@ -1,0 +1,197 @@
+"""The Token2Wav stage: each step makes the next chunk of every stream that has codes for one."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from pydantic import Field, PositiveInt
+
+from omni_runtime.engine.memory import spare_bytes
+from omni_runtime.engine.settings import LoadFormat
+from omni_runtime.stage import (
+    Chunk,
+    ConfigError,
+    InputError,
+    Request,
+    Stage,
+    StageContext,
+    StageSettings,
+)
+
+from ..config import own_files
+from . import files
+from .flow import SILENCE, FlowCall, FlowState, count_slots
+from .flow_encoder import LOOKAHEAD
+from .networks import dummy_networks, load_networks
+from .noise import Noise
+from .vocoder import OVERLAP_FRAMES, VocoderCall, VocoderState, vocode
+from .voice_prompt import VoicePrompt
+from .voices import DEFAULT_VOICE, Voices, find_clip, stand_in_clip
+
+_VOICES_SHARE = 0.25  # Of the cache memory. Live streams get the rest.
+_MAX_WHOLE_CODES = 2048  # The makers' longest reply. The cost grows with the square of the length.
+
+
+class Token2WavSettings(StageSettings):
+    load_format: LoadFormat = "auto"
+    voice: str = DEFAULT_VOICE
+    max_voice_seconds: float = Field(default=16, ge=1, le=30)
+    chunk_codes: int = Field(default=25, ge=OVERLAP_FRAMES // 2, le=250)
+    num_timesteps: int = Field(default=10, ge=1, le=100)
+    whole_utterance: bool = False
+    max_num_seqs: PositiveInt = 8
+    kv_cache_memory_bytes: PositiveInt | None = None
+
+
+@dataclass(eq=False)
+class _Stream:
+    request_id: str
+    prompt: VoicePrompt
+    vocoder: VocoderState
+    codes: list[int] = field(default_factory=lambda: list(SILENCE))
+    """Those not yet turned into sound."""
+    unreported: list[int] = field(default_factory=list)
+    """The reply's codes that no chunk has carried to the caller yet."""
+    finish_reason: str | None = None
+    flow: tuple[FlowState, torch.Tensor] | None = None
+    """Its state and noise table, from when it has its share of the memory."""
+
+    def chunk(self, samples: torch.Tensor | None, last: bool) -> Chunk:
+        codes, self.unreported = self.unreported, []
+        return Chunk(
+            self.request_id,
+            token_ids=codes,
+            audio=None if samples is None else samples.cpu().numpy(),
+            finish_reason=self.finish_reason if last else None,
+        )
+
+
+class MiniCPMOToken2Wav(Stage):
+    Settings = Token2WavSettings
+    settings: Token2WavSettings
+
+    def __init__(self, settings: Token2WavSettings, context: StageContext) -> None:
+        super().__init__(settings, context)
+        self._device, dummy = torch.device(context.device), settings.load_format == "dummy"
+        folder = own_files(context, settings.load_format, files.ALL)
+        load = dummy_networks if dummy else load_networks
+        self.networks = load(folder, settings.num_timesteps, self._device)
+        memory = settings.kv_cache_memory_bytes or spare_bytes(
+            self._device, context.gpu_memory_utilization, self.networks.weight_bytes
+        )
+        self._stream_bytes = (1 - _VOICES_SHARE) * memory
+        self._voices = Voices(
+            self.networks.analyser,
+            self.networks.flow,
+            settings.max_voice_seconds,
+            int(_VOICES_SHARE * memory),
+        )
+        self._streams: dict[str, _Stream] = {}
+        try:
+            stands_in = dummy and not Path(settings.voice).is_file()
+            clip = stand_in_clip() if stands_in else find_clip(settings.voice, context.model or "")
+            self._default = self._primed_ahead(self._voices.prompt(clip))
+        except InputError as error:
+            raise ConfigError(f"voice: {error}") from error
+
+    def prepare(self, request: Request) -> VoicePrompt:
+        if request.voice is None:
+            return self._primed_ahead(self._default)
+        try:
+            clip = find_clip(request.voice, self.context.model or "")
+            return self._primed_ahead(self._voices.prompt(clip))
+        except InputError as error:
+            raise InputError(f"voice: {error}") from error
+
+    def _primed_ahead(self, prompt: VoicePrompt) -> VoicePrompt:
+        """While the thinker writes; but not behind a queue, where it would be evicted unused."""
+        if not self.settings.whole_utterance and len(self._streams) < self.settings.max_num_seqs:
+            self._voices.primed(prompt)
+        return prompt
+
+    def add(self, request: Request, prepared: VoicePrompt) -> None:
+        vocoder = VocoderState(Noise(request.sampling.seed, self._device))
+        self._streams[request.request_id] = _Stream(request.request_id, prepared, vocoder)
+
+    def receive(self, chunk: Chunk) -> None:
+        if bad := [
+            code for code in chunk.token_ids if not 0 <= code < self.networks.flow.num_codes
+        ]:
+            raise ValueError(f"{bad[0]} is not a speech code")
+        stream = self._streams[chunk.request_id]
+        stream.codes += chunk.token_ids
+        stream.unreported += chunk.token_ids
+        stream.finish_reason = chunk.finish_reason
+
+    def _is_one_piece(self, stream: _Stream) -> bool:
+        """Whether all of it, as far as it has come, is for one call that keeps no state."""
+        limit = _MAX_WHOLE_CODES if self.settings.whole_utterance else 0
+        return stream.flow is None and len(stream.unreported) <= limit
+
+    def _is_ready(self, stream: _Stream) -> bool:
+        has_chunk = len(stream.codes) >= self.settings.chunk_codes + LOOKAHEAD
+        return bool(stream.finish_reason) or (has_chunk and not self._is_one_piece(stream))
+
+    def _slots(self, stream: _Stream) -> int:
+        return count_slots(stream.prompt, self.settings.chunk_codes)
+
+    def _runnable(self) -> list[_Stream]:
+        """The ready streams that have memory, or get it now: in order, and always one."""
+        holders = [stream for stream in self._streams.values() if stream.flow]
+        count, slots = len(holders), sum(map(self._slots, holders))
+        runnable = []
+        for stream in filter(self._is_ready, list(self._streams.values())):
+            if stream.flow is None and not self._is_one_piece(stream):
+                count, slots = count + 1, slots + self._slots(stream)
+                too_large = self.networks.flow.cache_bytes(slots) > self._stream_bytes
+                if count > self.settings.max_num_seqs or (count > 1 and too_large):
+                    continue
+            runnable.append(stream)
+        return runnable
+
+    def has_work(self) -> bool:
+        return bool(self._runnable())
+
+    def num_waiting(self) -> int:
+        return sum(map(self._is_ready, self._streams.values())) - len(self._runnable())
+
+    def step(self) -> list[Chunk]:
+        runnable = self._runnable()
+        whole = next(filter(self._is_one_piece, runnable), None)
+        chunks = [self._speak_whole(whole)] if whole else self._speak_chunks(runnable)
+        for chunk in chunks:
+            if chunk.last:
+                self.drop(chunk.request_id)
+        return chunks
+
+    def _speak_whole(self, stream: _Stream) -> Chunk:
+        if not (codes := stream.unreported):
+            return stream.chunk(None, last=True)
+        noise = stream.vocoder.noise.for_flow(len(stream.prompt.mel) + 2 * len(codes))
+        mel = self.networks.flow.whole(stream.prompt, codes, noise)
+        (samples,) = vocode(self.networks.hift, [VocoderCall(stream.vocoder, mel, last=True)])
+        return stream.chunk(samples, last=True)
+
+    def _speak_chunks(self, streams: list[_Stream]) -> list[Chunk]:
+        if not streams:
+            return []
+        calls = [self._next_call(stream) for stream in streams]
+        mels = self.networks.flow.advance(calls)
+        vocoder_calls = [
+            VocoderCall(stream.vocoder, mel, call.last)
+            for stream, mel, call in zip(streams, mels, calls, strict=True)
+        ]
+        sounds = vocode(self.networks.hift, vocoder_calls)
+        return list(map(_Stream.chunk, streams, sounds, (call.last for call in calls)))
+
+    def _next_call(self, stream: _Stream) -> FlowCall:
+        if stream.flow is None:
+            slots = self._slots(stream)
+            state = self.networks.flow.fork(self._voices.primed(stream.prompt), slots)
+            stream.flow = state, stream.vocoder.noise.for_flow(slots)
+        (state, noise), size = stream.flow, self.settings.chunk_codes
+        codes, stream.codes = stream.codes[: size + LOOKAHEAD], stream.codes[size:]
+        return FlowCall(state, codes, len(codes) < size + LOOKAHEAD, noise)
+
+    def drop(self, request_id: str) -> None:
+        self._streams.pop(request_id, None)

@@ -1,0 +1,110 @@
+"""Finds a voice's clip, and keeps what was computed from it."""
+
+import hashlib
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from omni_runtime.hub import model_file
+from omni_runtime.media import Audio, load_audio
+from omni_runtime.stage import SAMPLE_RATE, ConfigError, InputError
+
+from .flow import Flow, FlowState
+from .noise import Noise
+from .voice_prompt import VoicePrompt
+
+DEFAULT_VOICE = "HT_ref_audio"
+
+_MIN_SECONDS = 0.5
+_SILENT_BELOW = 1e-4
+_CACHED_PROMPTS = 128  # About 100 KB each.
+
+
+def find_clip(voice: str | Audio, model: str) -> Audio:
+    """A plain word names one of the checkpoint's clips; any other string is a path or URL."""
+    if isinstance(voice, Audio):
+        return voice
+    if not re.fullmatch(r"[\w-]{1,100}", voice) or Path(voice).is_file():
+        return load_audio(voice)
+    try:
+        return load_audio(model_file(model, f"assets/{voice}.wav"))
+    except ConfigError as error:
+        raise InputError(
+            f"'{voice}' is not a file, nor one of the checkpoint's clips such as "
+            f"'{DEFAULT_VOICE}': {error}"
+        ) from error
+
+
+def stand_in_clip() -> Audio:
+    """For dummy weights: as long as a typical voice, since the cost follows the length."""
+    samples = np.random.default_rng(0).normal(0, 0.1, 6 * SAMPLE_RATE)
+    return Audio(samples.astype(np.float32), SAMPLE_RATE)
+
+
+class Voices:
+    """Safe to call from any thread.
+
+    A prompt is small, so every waiting request holds its own. A primed state takes hundreds of
+    megabytes, so only `max_bytes` of them are kept, and always the latest.
+    """
+
+    def __init__(
+        self,
+        analyse: Callable[[Audio], VoicePrompt],
+        flow: Flow,
+        max_seconds: float,
+        max_bytes: int,
+    ) -> None:
+        self._analyse, self._flow = analyse, flow
+        self._max_seconds, self._max_bytes = max_seconds, max_bytes
+        self._prompts: OrderedDict[bytes, VoicePrompt] = OrderedDict()
+        self._primed: OrderedDict[VoicePrompt, FlowState] = OrderedDict()
+        self._lock, self._analysing, self._priming = (threading.Lock() for _ in range(3))
+
+    def prompt(self, clip: Audio) -> VoicePrompt:
+        """Cached by the samples, so a file that was edited is heard anew."""
+        samples, rate = clip.samples[: int(self._max_seconds * clip.sample_rate)], clip.sample_rate
+        if len(samples) < _MIN_SECONDS * rate:
+            raise InputError(
+                f"the clip lasts {len(samples) / rate:.2f} s; it needs {_MIN_SECONDS} s"
+            )
+        if np.abs(samples).max() < _SILENT_BELOW:
+            raise InputError(f"the clip's first {len(samples) / rate:.1f} s are silent")
+        key = hashlib.blake2b(samples.tobytes() + str(rate).encode()).digest()
+        with self._analysing:
+            prompt = self._prompts.pop(key, None) or self._analyse(Audio(samples, rate))
+            self._prompts[key] = prompt
+            if len(self._prompts) > _CACHED_PROMPTS:
+                self._prompts.popitem(last=False)
+            return prompt
+
+    def primed(self, prompt: VoicePrompt) -> FlowState:
+        if state := self._cached(prompt):  # Without waiting for another voice to be primed.
+            return state
+        with self._priming:
+            if state := self._cached(prompt):
+                return state
+            self._make_room(self._flow.cache_bytes(len(prompt.mel)))
+            # One noise for all, as requests with any seed share the result.
+            state = self._flow.prime(prompt, Noise(0, prompt.mel.device).for_flow(len(prompt.mel)))
+            with self._lock:
+                self._primed[prompt] = state
+            return state
+
+    def _cached(self, prompt: VoicePrompt) -> FlowState | None:
+        with self._lock:
+            if prompt in self._primed:
+                self._primed.move_to_end(prompt)
+            return self._primed.get(prompt)
+
+    def _make_room(self, needed: int) -> None:
+        with self._lock:
+            while self._primed and needed + self._held_bytes() > self._max_bytes:
+                self._primed.popitem(last=False)
+
+    def _held_bytes(self) -> int:
+        return sum(state.solver.cache.nbytes for state in self._primed.values())

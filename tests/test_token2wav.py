@@ -1,0 +1,163 @@
+"""MiniCPM-o's Token2Wav stage: batching, voices and memory."""
+
+import numpy as np
+import pytest
+import scipy.signal
+import soundfile
+from helpers import build_stage, run_stage, tokens_of
+from tiny_minicpmo import hum
+
+from omni_runtime import ConfigError, InputError, SamplingParams
+from omni_runtime.media import Audio
+from omni_runtime.stage import Chunk, Request
+from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav, features
+from omni_stages.minicpmo.token2wav.flow import Flow
+from omni_stages.minicpmo.token2wav.voice_prompt import VoiceAnalyser
+
+
+@pytest.fixture(scope="module")
+def stage(tiny_minicpmo):
+    return build_stage(MiniCPMOToken2Wav, tiny_minicpmo, num_timesteps=3)
+
+
+def codes(count):
+    return np.random.default_rng(count).integers(6561, size=count).tolist()
+
+
+def request(voice=None, seed=0, name="r"):
+    return Request(name, SamplingParams(seed=seed), voice=voice)
+
+
+def speak(stage, asking, count=30):
+    incoming = [Chunk(asking.request_id, token_ids=codes(count), finish_reason="stop")]
+    return np.concatenate([chunk.audio for chunk in run_stage(stage, asking, incoming)])
+
+
+def count_calls(monkeypatch, owner, method):
+    calls, original = [], getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *args: calls.append(args[1]) or original(*args))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("settings", "largest_batch"),
+    [({}, 6), ({"max_num_seqs": 2}, 2), ({"kv_cache_memory_bytes": 1}, 1)],
+)
+def test_eight_staggered_voices_each_sound_as_they_do_alone(
+    tiny_minicpmo, stage, monkeypatch, settings, largest_batch
+):
+    lengths = [190, 160, 24, 135, 100, 1, 77, 52]
+    voices = [
+        Audio(*hum(0.6 + 0.4 * i, 90 + 30 * i, (16000, 24000, 44100)[i % 3])) for i in range(8)
+    ]
+    requests = [request(voice, seed=i, name=str(i)) for i, voice in enumerate(voices)]
+    alone = [speak(stage, *pair) for pair in zip(requests, lengths, strict=True)]
+
+    busy = build_stage(MiniCPMOToken2Wav, tiny_minicpmo, num_timesteps=3, **settings)
+    batches = count_calls(monkeypatch, Flow, "advance")
+    heard, unsent = [[] for _ in requests], []
+    while len(unsent) < 8 or any(unsent) or busy.has_work():
+        if len(unsent) < 8:
+            busy.add(requests[len(unsent)], busy.prepare(requests[len(unsent)]))
+            unsent.append(codes(lengths[len(unsent)]))
+        for index, left in enumerate(unsent):
+            if piece := left[: 19 + 3 * index]:
+                del left[: len(piece)]
+                busy.receive(
+                    Chunk(str(index), token_ids=piece, finish_reason=None if left else "stop")
+                )
+        for chunk in busy.step():
+            heard[int(chunk.request_id)].append(chunk)
+    assert max(map(len, batches)) == largest_batch
+    for chunks, expected, length in zip(heard, alone, lengths, strict=True):
+        assert tokens_of(chunks) == codes(length)
+        assert len(expected) == 960 * (length + 3) + 3840 * (length >= 25)
+        assert expected.std() > 0.01
+        np.testing.assert_allclose(np.concatenate([c.audio for c in chunks]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("other_length", [1, 24])
+def test_a_shorter_or_longer_last_call_leaves_its_batch_mate_alone(stage, other_length):
+    stage.add(request(name="other"), stage.prepare(request()))
+    stage.receive(Chunk("other", token_ids=codes(other_length), finish_reason="stop"))
+    chunks = run_stage(stage, request(), [Chunk("r", token_ids=codes(60), finish_reason="stop")])
+    beside = np.concatenate([chunk.audio for chunk in chunks if chunk.request_id == "r"])
+    np.testing.assert_allclose(beside, speak(stage, request(), 60), atol=1e-4)
+
+
+def test_the_voice_and_the_seed_matter(stage):
+    usual = speak(stage, request())
+    assert np.array_equal(speak(stage, request("HT_ref_audio")), usual)
+    for other in (request("other"), request(seed=1)):
+        assert np.abs(speak(stage, other) - usual).max() > 0.005
+
+
+def test_a_voice_is_analysed_once_until_its_file_changes(stage, tmp_path, monkeypatch):
+    analysed = count_calls(monkeypatch, VoiceAnalyser, "__call__")
+    primed = count_calls(monkeypatch, Flow, "prime")
+    path, (samples, rate) = tmp_path / "me.wav", hum(1, 333)
+    soundfile.write(path, samples, rate, "FLOAT")
+    first = speak(stage, request(str(path)))
+    assert np.array_equal(speak(stage, request(Audio(samples, rate))), first)
+    assert len(analysed) == len(primed) == 1
+    soundfile.write(path, *hum(1, 444))
+    assert not np.array_equal(speak(stage, request(str(path))), first)
+
+
+def test_a_long_clip_is_cut(tiny_minicpmo):
+    stage = build_stage(MiniCPMOToken2Wav, tiny_minicpmo, max_voice_seconds=2)
+    assert len(stage.prepare(request(Audio(*hum(40, 100)))).codes) == 50
+
+
+@pytest.mark.parametrize(
+    ("voice", "message"),
+    [
+        ("nobody", "'nobody' is not a file, nor one of the checkpoint's clips"),
+        ("../missing.wav", "cannot open '../missing.wav'"),
+        (Audio(*hum(0.2, 100)), "lasts 0.20 s"),
+        (Audio(np.zeros(16000, np.float32), 16000), "silent"),
+    ],
+)
+def test_bad_voices(stage, tiny_minicpmo, voice, message):
+    with pytest.raises(InputError, match=f"voice: .*{message}"):
+        stage.prepare(request(voice))
+    if isinstance(voice, str):
+        with pytest.raises(ConfigError, match=message):
+            build_stage(MiniCPMOToken2Wav, tiny_minicpmo, voice=voice)
+
+
+def test_no_codes_give_no_audio(stage):
+    (chunk,) = run_stage(stage, request(), [Chunk("r", finish_reason="length")])
+    assert (chunk.audio, chunk.finish_reason) == (None, "length")
+
+
+def test_state_stops_growing(stage):
+    stage.add(request(), stage.prepare(request()))
+    sizes = []
+    for _ in range(12):
+        stage.receive(Chunk("r", token_ids=codes(25)))
+        assert [len(chunk.audio) for chunk in stage.step()] == [24000]
+        state, _ = stage._streams["r"].flow
+        caches = (state.encoder.code_cache, state.encoder.frame_cache)
+        sizes.append([len(state.solver.order), *(cache.shape[3] for cache in caches)])
+    stage.drop("r")
+    assert sizes == [[100, 50, 100]] + [[150, 75, 150]] * 11
+
+
+def test_a_whole_utterance_waits_for_its_end_unless_it_is_too_long(tiny_minicpmo):
+    stage = build_stage(MiniCPMOToken2Wav, tiny_minicpmo, whole_utterance=True, num_timesteps=1)
+    assert len(speak(stage, request(), 60)) == 960 * 60
+    stage.add(request(), stage.prepare(request()))
+    stage.receive(Chunk("r", token_ids=codes(2048)))
+    assert not stage.has_work()
+    stage.receive(Chunk("r", token_ids=[1]))
+    assert [len(chunk.audio) for _ in range(2) for chunk in stage.step()] == [24000] * 2
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 44101, 48000])
+def test_resampling_keeps_a_tone(rate):
+    def chirp(at):
+        return scipy.signal.chirp(np.arange(at) / at, 100, 1, 1500).astype(np.float32)
+
+    ours = features.resampled(Audio(chirp(rate), rate), 16000)
+    np.testing.assert_allclose(ours[50:-50], chirp(16000)[50:-50], atol=3e-3)
