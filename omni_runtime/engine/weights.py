@@ -9,7 +9,9 @@ import psutil
 import torch
 
 from ..errors import ConfigError
+from .memory import release_freed_memory
 
+_RELEASE_EVERY_BYTES = 2**25
 _RANDOM_POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are the same.
 
 
@@ -26,7 +28,10 @@ class Weights(ABC):
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
         """A missing or misshapen tensor is a `ConfigError` that names it."""
+        before = self.bytes_read
         self.bytes_read += math.prod(shape) * dtype.itemsize
+        if self.bytes_read // _RELEASE_EVERY_BYTES > before // _RELEASE_EVERY_BYTES:
+            release_freed_memory()
         return self._read(name, shape, dtype, device)
 
     def fill(

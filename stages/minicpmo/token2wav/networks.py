@@ -1,6 +1,7 @@
 """Loads Token2Wav's networks."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ def load_networks(folder: Path, num_steps: int, device: torch.device) -> Network
             raise ConfigError(f"the checkpoint in {folder} has no {name}")
 
     # The ONNX file goes first, as parsing it takes twice its size.
-    tokenizer = load_speech_tokenizer(folder / files.SPEECH_TOKENIZER, device)
+    tokenizer = partial(load_speech_tokenizer, folder / files.SPEECH_TOKENIZER, device)
     analyser = VoiceAnalyser(
         tokenizer, load_speaker_encoder(folder / files.SPEAKER_ENCODER), device
     )
@@ -59,7 +60,9 @@ def dummy_networks(
     config = files.read_flow_config(folder / files.FLOW_CONFIG)
     return Networks(
         VoiceAnalyser(
-            SpeechTokenizer(read), lambda bank: np.resize(bank, config.spk_embed_dim), device
+            partial(SpeechTokenizer, read),
+            lambda bank: np.resize(bank, config.spk_embed_dim),
+            device,
         ),
         Flow(read, config, num_steps),
         HiFT(read),

@@ -16,6 +16,7 @@ from omni_runtime.stage import ConfigError
 
 from .layers import Reader
 from .speech_tokenizer import SpeechTokenizer
+from .voice_prompt import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -31,19 +32,18 @@ _BLOCK_NODE = re.compile(r"/blocks\.(\d+)/(?:mlp/)?(.+)/(MatMul|Add|LayerNormali
 _NODE_PARAMETERS = {"MatMul": ["weight"], "Add": ["bias"], "LayerNormalization": ["weight", "bias"]}
 
 
-def load_speech_tokenizer(path: Path, device: torch.device) -> Callable[[torch.Tensor], list[int]]:
+def load_speech_tokenizer(path: Path, device: torch.device) -> Tokenizer:
     """The makers read the graph's weights into their own network, and so do we where we can."""
     try:
         tensors = _named_weights(path)
         num_blocks = sum(name.endswith("mlp.0.weight") for name in tensors)
         weights = StateDict(tensors, path)
         width = weights.shape_of("encoder.blocks.0.attn_ln.weight")[0]
-        tokenizer = SpeechTokenizer(Reader(weights, device), width, num_blocks)
+        return SpeechTokenizer(Reader(weights, device), width, num_blocks)
     except ConfigError as error:
         graph = _open(path)
         logger.warning("%s, so its graph is run as it is, on the CPU", error)
         return lambda mel: graph(mel[None].numpy(), np.array([mel.shape[1]], np.int32)).tolist()
-    return tokenizer
 
 
 def load_speaker_encoder(path: Path) -> Callable[[np.ndarray], np.ndarray]:

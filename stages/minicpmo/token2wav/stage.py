@@ -90,9 +90,11 @@ class MiniCPMOToken2Wav(Stage):
         try:
             stands_in = dummy and not Path(settings.voice).is_file()
             clip = stand_in_clip() if stands_in else find_clip(settings.voice, context.model or "")
-            self._default = self._primed_ahead(self._voices.prompt(clip))
+            self._default = self._voices.prompt(clip)
         except InputError as error:
             raise ConfigError(f"voice: {error}") from error
+        self.networks.analyser.unload()
+        self._primed_ahead(self._default)
 
     def prepare(self, request: Request) -> VoicePrompt:
         if request.voice is None:

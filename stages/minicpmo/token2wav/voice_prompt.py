@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from omni_runtime.engine.memory import release_freed_memory
 from omni_runtime.media import Audio
 from omni_runtime.stage import SAMPLE_RATE
 
@@ -20,15 +21,30 @@ class VoicePrompt:
     """`[frames, 80]`, two frames a code."""
 
 
-@dataclass(frozen=True)
+Tokenizer = Callable[[torch.Tensor], list[int]]
+
+
 class VoiceAnalyser:
-    tokenise: Callable[[torch.Tensor], list[int]]
-    identify: Callable[[np.ndarray], np.ndarray]
-    device: torch.device
+    """Not for several threads at once."""
+
+    def __init__(
+        self,
+        load_tokenizer: Callable[[], Tokenizer],
+        identify: Callable[[np.ndarray], np.ndarray],
+        device: torch.device,
+    ) -> None:
+        self._load_tokenizer, self._identify, self._device = load_tokenizer, identify, device
+        self._tokenizer: Tokenizer | None = load_tokenizer()
+
+    def unload(self) -> None:
+        """Free the tokenizer's 0.5 GB until another clip comes, which it often never does."""
+        self._tokenizer = None
+        release_freed_memory()
 
     def __call__(self, clip: Audio) -> VoicePrompt:
         narrow = features.resampled(clip, features.ANALYSIS_RATE)
-        codes = self.tokenise(features.tokenizer_mel(narrow))
-        speaker = torch.tensor(self.identify(features.speaker_filterbank(narrow)))
+        self._tokenizer = self._tokenizer or self._load_tokenizer()
+        codes = self._tokenizer(features.tokenizer_mel(narrow))
+        speaker = torch.tensor(self._identify(features.speaker_filterbank(narrow)))
         mel = features.prompt_mel(features.resampled(clip, SAMPLE_RATE), 2 * len(codes))
-        return VoicePrompt(codes, speaker.to(self.device), mel.to(self.device))
+        return VoicePrompt(codes, speaker.to(self._device), mel.to(self._device))

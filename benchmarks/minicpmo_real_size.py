@@ -1,0 +1,155 @@
+"""MiniCPM-o 4.5's stages at real size on the CPU, with dummy weights and no download.
+
+python benchmarks/minicpmo_real_size.py [talker] [token2wav] [loading]
+"""
+
+import argparse
+import multiprocessing
+import pkgutil
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from omni_runtime.stage import Chunk, Request, SamplingParams, Stage, StageContext
+
+# Each stage's class, its dtype here, and the parameters that it uses.
+STAGES = {
+    "thinker": ("omni_stages.minicpmo.thinker:MiniCPMOThinker", "bfloat16", 9_024_091_376),
+    "talker": ("omni_stages.minicpmo.talker:MiniCPMOTalker", "float32", 319_383_202),
+    "token2wav": ("omni_stages.minicpmo.token2wav:MiniCPMOToken2Wav", "float32", 300_338_215),
+}
+NUM_REQUESTS, TEXT_TOKENS, CODES = 8, 24, 200
+TALKER_SAMPLING = {"temperature": 0.8, "top_p": 0.85, "top_k": 25, "repetition_penalty": 1.05}
+
+
+def build(name: str, model: str | None) -> Stage:
+    class_path, dtype, _ = STAGES[name]
+    stage_class = pkgutil.resolve_name(class_path)
+    settings = {"load_format": "auto" if model else "dummy"}
+    if name != "token2wav":
+        settings["dtype"] = dtype
+    context = StageContext(model or "openbmb/MiniCPM-o-4_5")
+    return stage_class(stage_class.Settings(**settings), context)
+
+
+def start(stage: Stage, request: Request, incoming: Chunk) -> None:
+    stage.add(request, stage.prepare(request))
+    stage.receive(incoming)
+
+
+def our_codes_per_second(talker: Stage, num_requests: int, codes: int) -> float:
+    began = time.perf_counter()
+    for index in range(num_requests):
+        sampling = SamplingParams(**TALKER_SAMPLING, seed=index, min_tokens=codes, max_tokens=codes)
+        text = {
+            "token_ids": np.arange(TEXT_TOKENS),
+            "hidden": torch.randn(TEXT_TOKENS, 4096),
+            "pauses": np.zeros(TEXT_TOKENS, int),
+        }
+        name = str(index)
+        start(talker, Request(name, sampling), Chunk(name, tensors=text, finish_reason="stop"))
+    made = 0
+    while talker.has_work():
+        made += sum(len(chunk.token_ids) for chunk in talker.step())
+    return made / (time.perf_counter() - began)
+
+
+def llama_baseline() -> Callable[[int, int], float]:
+    """transformers' `LlamaModel` with its KV cache, a head and argmax, one request at a time."""
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 20}
+    llama = LlamaModel(LlamaConfig(vocab_size=6562, num_attention_heads=12, **sizes)).eval()
+    head = torch.nn.Linear(768, 6562, bias=False)
+
+    @torch.inference_mode()
+    def codes_per_second(num_requests: int, codes: int) -> float:
+        began = time.perf_counter()
+        for _ in range(num_requests):
+            rows, cache = torch.randn(1, TEXT_TOKENS + 2, 768), None
+            for _ in range(codes):
+                output = llama(inputs_embeds=rows, cache=cache, use_cache=True)
+                cache = output.past_key_values
+                rows = llama.embed_tokens(head(output.last_hidden_state[:, -1:]).argmax(2))
+        return num_requests * codes / (time.perf_counter() - began)
+
+    return codes_per_second
+
+
+def measure_talker(model: str | None) -> str:
+    talker, baseline = build("talker", model), llama_baseline()
+    our_codes_per_second(talker, NUM_REQUESTS, 5)
+    baseline(1, 5)
+    before = our_codes_per_second(talker, NUM_REQUESTS, CODES)
+    theirs = baseline(NUM_REQUESTS, CODES)
+    ours = (before + our_codes_per_second(talker, NUM_REQUESTS, CODES)) / 2
+    return (
+        f"Talker, {NUM_REQUESTS} requests of {CODES} codes: {ours:.1f} codes/s, against "
+        f"{theirs:.1f} for LlamaModel one by one: {ours / theirs:.2f}x. "
+        f"One request alone: {our_codes_per_second(talker, 1, CODES):.1f} codes/s"
+    )
+
+
+def measure_token2wav(model: str | None) -> str:
+    stage, lines = build("token2wav", model), []
+    for seconds in (6, 60, 6):
+        codes = np.random.default_rng(0).integers(6561, size=25 * seconds).tolist()
+        reply = Chunk("r", token_ids=codes, finish_reason="stop")
+        start(stage, Request("r", SamplingParams(seed=0)), reply)
+        times, memory = [], []
+        while stage.has_work():
+            began = time.perf_counter()
+            stage.step()
+            times.append(time.perf_counter() - began)
+            memory.append(psutil.Process().memory_info().rss)
+        # The last step is only the three codes of lookahead.
+        lines.append(
+            f"Token2Wav, {seconds} s reply: {statistics.mean(times[:-1]):.2f} s a chunk "
+            f"({statistics.mean(times[-4:-1]):.2f} s for its last three), "
+            f"at most {max(memory) / 1e9:.2f} GB between steps"
+        )
+    return "\n".join(lines)
+
+
+def measure_loading(name: str, model: str | None) -> str:
+    class_path, dtype, num_parameters = STAGES[name]
+    pkgutil.resolve_name(class_path)
+    bare, began = psutil.Process().memory_info().rss, time.perf_counter()
+    build(name, model)
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - bare
+    weights = num_parameters * getattr(torch, dtype).itemsize
+    return (
+        f"Loading {name} in {dtype}: {time.perf_counter() - began:.0f} s, peak {peak / 1e9:.2f} GB "
+        f"over the bare process for {weights / 1e9:.2f} GB of weights: {peak / weights:.2f}x"
+    )
+
+
+def in_new_process(measure: Callable[..., str], *args: Any) -> None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        print(pool.submit(measure, *args).result(), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="talker, token2wav or loading (default: all)")
+    parser.add_argument("--model", help="load this checkpoint instead of dummy weights")
+    args = parser.parse_args()
+    for part in args.parts or ("talker", "token2wav", "loading"):
+        if part == "loading":
+            for name in reversed(STAGES):  # The thinker, last, needs 20 GB.
+                in_new_process(measure_loading, name, args.model)
+        elif part in ("talker", "token2wav"):
+            in_new_process(measure_talker if part == "talker" else measure_token2wav, args.model)
+        else:
+            parser.error(f"unknown part '{part}'")
+
+
+if __name__ == "__main__":
+    main()
