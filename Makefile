@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint format benchmark
+.PHONY: install demo test lint format benchmark check-speech
 
 install: $(INSTALLED)
 
@@ -27,6 +27,9 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+check-speech: $(INSTALLED)
+	$(BIN)/python examples/check_speech.py $(ARGS)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/against_baseline.py

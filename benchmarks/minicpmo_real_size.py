@@ -76,7 +76,7 @@ def llama_baseline() -> Callable[[int, int], float]:
             rows, cache = torch.randn(1, TEXT_TOKENS + 2, 768), None
             for _ in range(codes):
                 output = llama(inputs_embeds=rows, cache=cache, use_cache=True)
-                cache = output.past_key_values
+                cache = output.cache
                 rows = llama.embed_tokens(head(output.last_hidden_state[:, -1:]).argmax(2))
         return num_requests * codes / (time.perf_counter() - began)
 

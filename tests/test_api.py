@@ -261,6 +261,14 @@ def test_start_up_time_limits_hold(limit):
         inline(stage_1_load_seconds=30, **{limit: 2})
 
 
+@pytest.mark.parametrize("executor", ["inline", "ray"])
+def test_a_slow_download_does_not_count_against_them(shared_ray, executor):
+    limit = {"inline": 5, "ray": 15}[executor]  # Ample for all but the download.
+    options = {"stage_init_timeout": limit, "stage_1_download_seconds": limit + 1}
+    with Omni(deploy_config=TOY, executor=executor, **options) as omni:
+        assert omni.is_running
+
+
 def test_output_modalities_start_only_what_they_need():
     with inline(output_modalities=["text"], stage_2_load_error="never loaded") as omni:
         assert omni.num_stages == 1

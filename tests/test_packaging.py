@@ -22,7 +22,10 @@ def test_the_runtime_names_no_model():
 
 
 def test_examples_and_benchmarks_use_only_the_public_interface():
-    public = {"omni_runtime", "omni_runtime.media", "omni_runtime.samples", "omni_runtime.stage"}
+    public = {
+        "omni_runtime",
+        *(f"omni_runtime.{n}" for n in ("compat", "media", "samples", "stage")),
+    }
     for path in [*ROOT.glob("examples/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]:
         imported = re.findall(r"^\s*(?:from|import) (omni_[\w.]+)", path.read_text("utf-8"), re.M)
         assert set(imported) <= public, path

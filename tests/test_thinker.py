@@ -168,6 +168,7 @@ def test_streamed_speech_equals_generated_speech(omni):
         ("x" * 2000, "context of 1024"),
         (chat("x", mm_processor_kwargs={"sise": 1}), "did you mean 'size'"),
         (chat(media("image", PHOTO), mm_processor_kwargs={"size": "big"}), "cannot prepare"),
+        (chat("x", voice=CLIP), "cannot clone a clip"),
         (chat("x", voice="nobody"), "the voice 'nobody'"),
     ],
 )

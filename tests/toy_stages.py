@@ -5,9 +5,11 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
+from omni_runtime import hub
 from omni_runtime.stage import Chunk, InputError, Stage, StageSettings
 
 SAMPLES_PER_LETTER = 1000
@@ -20,6 +22,7 @@ def expected_audio(text):
 
 class ToySettings(StageSettings):
     load_seconds: float = 0
+    download_seconds: float = 0
     load_error: str | None = None
     report_to: str | None = None
 
@@ -31,6 +34,10 @@ class Toy(Stage):
         super().__init__(settings, context)
         self.live = {}
         time.sleep(settings.load_seconds)
+        if settings.download_seconds:
+            slow = lambda *_, **__: time.sleep(settings.download_seconds) or "."  # noqa: E731
+            with mock.patch("huggingface_hub.hf_hub_download", slow):
+                hub.model_file("some/model", "weights")
         if settings.load_error:
             raise RuntimeError(settings.load_error)
         if settings.report_to:
