@@ -14,7 +14,7 @@ from .errors import EngineDeadError, EngineGenerateError, InputError
 from .hosts.base import Host
 from .hosts.lane import Lane
 from .hosts.messages import Abort, Address, Failure, Hop, Message, Numbered, Open
-from .prompts import ParsedPrompt, decode_media, decode_voice
+from .prompts import HEAR_VIDEOS, ParsedPrompt, decode_media, decode_voice
 from .sampling_params import SamplingParams, derive_seed
 from .stage import Chunk
 from .ticket import Ticket
@@ -96,9 +96,12 @@ class Coordinator:
         if ticket.key not in self._tickets:
             return
         try:
-            video = self._config.stages[0].media_io_kwargs.video
-            prompt = decode_media(parsed.prompt, video.num_frames, video.fps)
-            opening = Open(ticket.key, ticket.route, decode_voice(parsed.voice), prompt)
+            first = self._config.stages[0]
+            # The thinker's own default, as it is here that a sound track is kept or not.
+            hear = first.settings["cpu"].get("mm_processor_kwargs", {}).get(HEAR_VIDEOS, False)
+            prompt = decode_media(parsed.prompt, first.media_io_kwargs, hear)
+            voice = decode_voice(parsed.voice, first.media_io_kwargs.audio)
+            opening = Open(ticket.key, ticket.route, voice, prompt)
             with self._lock:  # So that an abort, or `close`, cannot get ahead of it.
                 if ticket.key in self._tickets:
                     self._host.send(ticket.route[0].address, [opening])

@@ -5,17 +5,20 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from .errors import InputError, suggest
-from .media import Audio, load_audio, load_image, load_video
-from .media.audio import is_audio_pair
-from .media.sources import decode_base64
-from .media.video import is_video_pair
+from .media.audio import Audio, is_audio_pair, read_audio
+from .media.image import read_image
+from .media.settings import AudioReading, ItemLimits, MediaReading
+from .media.sources import decode_base64, local_path
+from .media.video import is_video_pair, read_video
 
 MEDIA_KINDS = ("image", "audio", "video")
 OUTPUT_TYPES = ("text", "audio")
+HEAR_VIDEOS = "use_audio_in_video"
 
 _FORMS = ("messages", "prompt", "prompt_token_ids")
 _KEYS = (*_FORMS, "multi_modal_data", "mm_processor_kwargs", "modalities", "voice")
@@ -49,6 +52,8 @@ class ParsedPrompt:
 
 
 def parse_prompt(given: Any) -> ParsedPrompt:
+    if isinstance(given, ParsedPrompt):
+        return given
     if isinstance(given, str):
         return ParsedPrompt(Prompt(text=_text(given, "the prompt"), bare=True))
     if not isinstance(given, Mapping):
@@ -87,12 +92,27 @@ def parse_modalities(given: Any) -> list[str] | None:
     return list(dict.fromkeys(names))
 
 
-def decode_media(prompt: Prompt, num_frames: int, fps: float | None = None) -> Prompt:
-    """Read and decode the prompt's media. This is slow: keep it off latency-critical threads."""
+def check_item_counts(prompt: Prompt, limits: ItemLimits) -> None:
+    for kind, items in prompt.media.items():
+        if len(items) > (limit := getattr(limits, kind)):
+            raise InputError(
+                f"it has {len(items)} {kind} item(s), and limit_mm_per_prompt allows {limit}"
+            )
+
+
+def decode_media(prompt: Prompt, settings: MediaReading, hear_videos: bool = False) -> Prompt:
+    """Read and decode the prompt's media. This is slow: keep it off latency-critical threads.
+
+    `hear_videos` is the default for the prompt's `use_audio_in_video`.
+    """
+    hear_videos = prompt.processor_kwargs.get(HEAR_VIDEOS, hear_videos)
+    if not isinstance(hear_videos, bool):
+        raise InputError(f"{HEAR_VIDEOS} must be true or false, not {hear_videos!r}")
+    sound = settings.audio if hear_videos else None
     loaders: dict[str, Callable[[Any], Any]] = {
-        "image": load_image,
-        "audio": load_audio,
-        "video": partial(load_video, num_frames=num_frames, fps=fps),
+        "image": partial(read_image, settings=settings.image),
+        "audio": partial(read_audio, settings=settings.audio),
+        "video": partial(read_video, settings=settings.video, sound=sound),
     }
     decoded: dict[str, list[Any]] = {kind: [] for kind in prompt.media}
     for kind, sources in prompt.media.items():
@@ -100,14 +120,16 @@ def decode_media(prompt: Prompt, num_frames: int, fps: float | None = None) -> P
             try:
                 decoded[kind].append(loaders[kind](source))
             except InputError as error:
-                raise InputError(f"{kind} {index}: {error}") from error
+                path = local_path(source)
+                named = f" ({path.name[:100]})" if path and "cannot open" not in str(error) else ""
+                raise InputError(f"{kind} {index}{named}: {error}") from error
     return replace(prompt, media=decoded)
 
 
-def decode_voice(voice: Any) -> str | Audio | None:
+def decode_voice(voice: Any, settings: AudioReading) -> str | Audio | None:
     """A string stays one: only the stage knows whether it names a voice or a clip."""
     try:
-        return voice if voice is None or isinstance(voice, str) else load_audio(voice)
+        return voice if voice is None or isinstance(voice, str) else read_audio(voice, settings)
     except InputError as error:
         raise InputError(f"voice: {error}") from error
 
@@ -161,7 +183,7 @@ def _is_several(kind: str, value: Any) -> bool:
     if not value or kind == "image":
         return True
     if kind == "audio":
-        return not is_audio_pair(value) and not isinstance(value[0], float)
+        return not is_audio_pair(value) and not isinstance(value[0], Real)
     is_frame = hasattr(value[0], "getpixel") or getattr(value[0], "ndim", None) == 3
     return not is_video_pair(value) and not is_frame
 

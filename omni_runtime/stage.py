@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -45,6 +46,8 @@ class Request:
     """A name or path as the caller wrote it, or a clip that came in any other form."""
     has_consumer: bool = False
     """Whether a later stage reads this request's chunks. If not, `tensors` can stay empty."""
+    is_dropped: Callable[[], bool] = field(default=lambda: False, compare=False, repr=False)
+    """Whether it has been aborted. A long `prepare` should ask, and then raise `InputError`."""
 
 
 @dataclass
@@ -97,6 +100,8 @@ class StageContext:
 
     The host calls it before each `prepare` and `step`; long work should call it again.
     """
+    idle: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Enter it while `prepare` waits for a lock, so that other threads get this one's cores."""
 
 
 class Stage(ABC):

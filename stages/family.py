@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,17 +15,31 @@ from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.weights import Weights
 from omni_runtime.errors import suggest
 from omni_runtime.hub import read_json
+from omni_runtime.prompts import HEAR_VIDEOS
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
 # By `model_type`. Strings, so that only the chosen family is imported.
 _FAMILIES = {"smolvlm": "smolvlm:SmolVLM"}
 
 
+class MediaItem:
+    """An image, clip or video, ready for its encoder. Its pixels are still in 8 bits."""
+
+    def __init__(
+        self, text: str, num_rows: int, pending: Collection[Callable[[], torch.Tensor]]
+    ) -> None:
+        self.text = text
+        """What replaces its marker, with `num_rows` placeholder tokens."""
+        self.num_rows, self.num_pieces = num_rows, len(pending)
+        self.pending = list(pending)
+        """Each encodes one piece, such as a tile, to the rows of a run of placeholders."""
+
+
 @dataclass(frozen=True)
 class ModelInput:
     token_ids: list[int]
-    encode_media: Callable[[], Iterator[tuple[int, torch.Tensor]]]
-    """Runs the encoders, a piece at a time, giving a position and the embeddings from there on."""
+    placed: list[tuple[MediaItem, list[int]]]
+    """Each item, with the positions of its placeholders."""
 
 
 class HandOver(ABC):
@@ -48,6 +62,8 @@ class Family(ABC):
     """A bare string that holds one of these is already in the chat format."""
     processor_keys: ClassVar[tuple[str, ...]]
     """The valid `mm_processor_kwargs`."""
+    item_keys: ClassVar[dict[str, tuple[str, ...]]]
+    """By kind, those of them on which an item's rows depend."""
 
     decoder: Decoder
     tokenizer: Tokenizer
@@ -64,17 +80,26 @@ class Family(ABC):
         """Apply the chat template, ending where the assistant's reply begins."""
 
     @abstractmethod
-    def process(self, prompt: Prompt) -> ModelInput:
-        """Tokenise verbatim text or token ids, making room for the media."""
+    def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
+        """Resize or cut one item, without running a model. The result is cached."""
+
+    @abstractmethod
+    def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
+        """Tokenise verbatim text or token ids, making room for the items."""
+
+    def tokenise(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Unlike `encode`, this lets the step thread run meanwhile.
+        return self.tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids
 
     def hand_over(self, sequence: Sequence) -> HandOver | None:
         """For a reply that will be spoken. None if the talker reads the text alone."""
         return None
 
     def check_options(self, options: dict[str, Any]) -> None:
+        valid = (*self.processor_keys, HEAR_VIDEOS)
         for key in options:
-            if key not in self.processor_keys:
-                hint = suggest(key, self.processor_keys)
+            if key not in valid:
+                hint = suggest(key, valid)
                 raise InputError(f"mm_processor_kwargs: unknown key '{key}'; {hint}")
 
 

@@ -1,5 +1,6 @@
 """From any prompt form to the model's own verbatim format."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,25 +14,38 @@ from .text_guard import TextGuard
 _AUDIO_MARKER = "<audio>"
 _NO_SPEECH = "(no speech)"
 
+_Heard = dict[str, Iterator[str | None]]
+"""For audio and for video, each item's transcript; None where there is nothing to transcribe."""
+
 
 class PromptReader:
     """For a model that cannot hear, it sets each clip's transcript in `template`."""
 
-    def __init__(self, family: Family, transcribe: Callable[[Audio], str], template: str) -> None:
-        self._family, self._transcribe, self._template = family, transcribe, template
-        self._hears = "audio" in family.markers
+    def __init__(self, family: Family, template: str) -> None:
+        self._family, self._template = family, template
         self._markers = {"audio": _AUDIO_MARKER} | family.markers
         self._guard = TextGuard(family.tokenizer, self._markers.values())
 
-    def verbatim(self, prompt: Prompt, spoken: bool = False) -> Prompt:
+    def _sounds(self, prompt: Prompt) -> dict[str, list[Audio | None]]:
+        if "audio" in self._family.markers:
+            return {}
+        tracks = [video.audio for video in prompt.media.get("video", ())]
+        return {"audio": prompt.media.get("audio", []), "video": tracks}
+
+    def needs_transcripts(self, prompt: Prompt) -> bool:
+        return any(clip for clips in self._sounds(prompt).values() for clip in clips)
+
+    def verbatim(self, prompt: Prompt, spoken: bool, transcribe: Callable[[Audio], str]) -> Prompt:
         """A prompt with `text` or `token_ids`, and a marker for each item that the model takes."""
         self._family.check_options(prompt.processor_kwargs)
-        clips = [] if self._hears else prompt.media.get("audio", [])
-        heard = (self._transcribe(clip) or _NO_SPEECH for clip in clips)
         if prompt.token_ids is not None:
-            if clips:
+            if self.needs_transcripts(prompt):
                 raise InputError("this model hears through a transcript, so audio needs text input")
             return prompt
+        heard: _Heard = {
+            kind: ((transcribe(clip) or _NO_SPEECH) if clip else None for clip in clips)
+            for kind, clips in self._sounds(prompt).items()
+        }
         text, messages = prompt.text or "", prompt.messages
         if prompt.bare and not any(marker in text for marker in self._family.chat_markers):
             messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
@@ -40,24 +54,33 @@ class PromptReader:
             text = self._family.render(messages, prompt.processor_kwargs, spoken)
         else:
             self._check_markers(text, prompt)
-            first, *rest = text.split(_AUDIO_MARKER) if clips else [text]
-            text = first + "".join(self._quoted(next(heard)) + after for after in rest)
+            text = self._with_transcripts(text, heard)
         return replace(prompt, text=text, messages=None, bare=False)
 
-    def _message(self, message: dict[str, Any], heard: Iterator[str]) -> dict[str, Any]:
+    def _with_transcripts(self, text: str, heard: _Heard) -> str:
+        kinds = {marker: kind for kind, marker in self._markers.items() if kind in heard}
+
+        def transcribed(marker: re.Match[str]) -> str:
+            words = next(heard[kinds[marker[0]]])
+            return marker[0].removeprefix(_AUDIO_MARKER) + (self._quoted(words) if words else "")
+
+        return re.sub("|".join(map(re.escape, kinds)), transcribed, text) if kinds else text
+
+    def _message(self, message: dict[str, Any], heard: _Heard) -> dict[str, Any]:
         types = [part["type"] for part in message["content"]]
         # With nothing written beside it, a lone clip is the question itself, not its subject.
         spoken_turn = types.count("audio") == 1 and "text" not in types
         parts = []
-        for part in message["content"]:
-            if part["type"] == "audio" and not self._hears:
-                words = next(heard)
-                text = self._guard.protect(words) if spoken_turn else self._quoted(words)
-                parts.append({"type": "text", "text": text})
-            elif part["type"] == "text":
+        for kind, part in zip(types, message["content"], strict=True):
+            words = next(heard[kind]) if kind in heard else None
+            if kind == "text":
                 parts.append({"type": "text", "text": self._guard.protect(part["text"])})
-            else:
+            elif kind == "video" or words is None:
                 parts.append(part)
+            if words is not None:
+                is_question = spoken_turn and kind == "audio"
+                text = self._guard.protect(words) if is_question else self._quoted(words)
+                parts.append({"type": "text", "text": text})
         return {"role": message["role"], "content": parts}
 
     def _quoted(self, transcript: str) -> str:

@@ -1,12 +1,14 @@
 """SmolVLM: a SigLIP encoder over square tiles, in front of a Llama."""
 
 import re
-from collections.abc import Iterator
+import warnings
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
-from PIL import Image
 from transformers import AutoConfig, AutoProcessor
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
 from transformers.video_utils import VideoMetadata
@@ -16,16 +18,18 @@ from omni_runtime.engine.weights import Weights
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError, Prompt
 
-from .family import Family, ModelInput, stored_eos_token_ids
+from .family import Family, MediaItem, ModelInput, stored_eos_token_ids
 
-_Item = tuple[str, Any]
-"""The text that replaces an item's marker, and the processor's output for the item."""
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+
+_IN_EIGHT_BITS = {"do_rescale": False, "do_normalize": False, "do_pad": False}
 
 
 class SmolVLM(Family):
     markers: ClassVar = {"image": "<image>", "video": "<video>"}
     chat_markers = ("<|im_start|>", "<end_of_utterance>")
     processor_keys = ("do_image_splitting", "size")
+    item_keys: ClassVar = {"image": processor_keys}
 
     def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
         config = AutoConfig.from_pretrained(folder)
@@ -52,86 +56,101 @@ class SmolVLM(Family):
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
         return self._processor.apply_chat_template(messages, add_generation_prompt=True)
 
-    def process(self, prompt: Prompt) -> ModelInput:
-        images = [self._image(i, prompt.processor_kwargs) for i in prompt.media.get("image", ())]
-        videos = [self._video(video) for video in prompt.media.get("video", ())]
-        if prompt.text is not None:
-            token_ids, items = self._expand_text(prompt.text, images, videos)
+    def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
+        if kind == "video":
+            processor, inputs = self._processor.video_processor, self._video_inputs(content)
+            text = self._processor.replace_video_token(inputs, 0)
         else:
-            token_ids, items = self._expand_ids(prompt.token_ids or [], images, videos)
-        return ModelInput(token_ids, lambda: self._encode(token_ids, items))
+            processor, inputs = (
+                self._processor.image_processor,
+                self._image_inputs(content, options),
+            )
+            text = self._processor.replace_image_token(inputs, 0)
+        tiles = [partial(self._encode, processor, tile) for tile in inputs["pixel_values"][0]]
+        return MediaItem(text, text.count(self.markers["image"]), tiles)
 
-    def _image(self, pixels: Any, options: dict[str, Any]) -> _Item:
+    def _image_inputs(self, pixels: np.ndarray, options: dict[str, Any]) -> Any:
         try:
-            inputs = self._processor.image_processor(
-                [[Image.fromarray(pixels)]],
+            return self._processor.image_processor(
+                [[_channels_first(pixels)]],
+                input_data_format="channels_first",
                 return_row_col_info=True,
-                return_tensors="pt",
-                **options,
+                **_IN_EIGHT_BITS | options,
             )
         except Exception as error:  # Its checks raise several unrelated types.
-            raise InputError(f"cannot prepare an image with {options}: {error}") from error
-        return self._processor.replace_image_token(inputs, 0), inputs
+            raise InputError(f"cannot prepare it with {options}: {error}") from error
 
-    def _video(self, video: Video) -> _Item:
+    def _video_inputs(self, video: Video) -> Any:
         # At one frame a second, a frame's index is its time.
         metadata = VideoMetadata(
             len(video.frames), fps=1, duration=video.duration, frames_indices=video.timestamps
         )
-        inputs = self._processor.video_processor(
-            [torch.tensor(video.frames).permute(0, 3, 1, 2)],
+        return self._processor.video_processor(
+            [_channels_first(video.frames)],
             video_metadata=[metadata],
             input_data_format="channels_first",
             do_sample_frames=False,
             return_metadata=True,
-            return_tensors="pt",
+            **_IN_EIGHT_BITS,
         )
-        return self._processor.replace_video_token(inputs, 0), inputs
+
+    def _encode(self, processor: Any, tile: torch.Tensor) -> torch.Tensor:
+        pixels = normalised(processor, tile.to(self.decoder.device)).to(self.decoder.dtype)
+        return self._connector(self._vision(pixels[None]).last_hidden_state)[0]
+
+    def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
+        if prompt.text is not None:
+            token_ids, in_order = self._expand_text(prompt.text, items)
+        else:
+            token_ids = self._expand_ids(prompt.token_ids or [], items["image"], items["video"])
+            in_order = items["image"] + items["video"]
+        slots = (index for index, token in enumerate(token_ids) if token == self._image_token_id)
+        return ModelInput(token_ids, [(item, [*islice(slots, item.num_rows)]) for item in in_order])
 
     def _expand_text(
-        self, text: str, images: list[_Item], videos: list[_Item]
-    ) -> tuple[list[int], list[_Item]]:
-        unused = {self.markers["image"]: iter(images), self.markers["video"]: iter(videos)}
-        items: list[_Item] = []
+        self, text: str, items: dict[str, list[MediaItem]]
+    ) -> tuple[list[int], list[MediaItem]]:
+        unused = {self.markers[kind]: iter(of_kind) for kind, of_kind in items.items()}
+        in_order: list[MediaItem] = []
 
         def expand(marker: re.Match[str]) -> str:
-            items.append(next(unused[marker[0]]))
-            return items[-1][0]
+            in_order.append(next(unused[marker[0]]))
+            return in_order[-1].text
 
-        return self.tokenizer.encode(re.sub("|".join(unused), expand, text)).ids, items
+        return self.tokenise(re.sub("|".join(unused), expand, text), True), in_order
 
     def _expand_ids(
-        self, token_ids: list[int], images: list[_Item], videos: list[_Item]
-    ) -> tuple[list[int], list[_Item]]:
+        self, token_ids: list[int], images: list[MediaItem], videos: list[MediaItem]
+    ) -> list[int]:
         """The ids hold one image token per image, or are the processor's, expanded already."""
         if images and videos:
             raise InputError("prompt_token_ids cannot tell images from videos; pass 'prompt' text")
-        items, found = images + videos, token_ids.count(self._image_token_id)
-        expanded = sum(text.count(self.markers["image"]) for text, _ in items)
+        found = token_ids.count(self._image_token_id)
+        expanded = sum(item.num_rows for item in images + videos)
         if found == expanded:
-            return token_ids, items
+            return token_ids
         if videos or found != len(images):
             raise InputError(
                 f"prompt_token_ids has {found} image token(s), but {len(images)} image(s) and "
                 f"{len(videos)} video(s) were given, which fill {expanded}"
             )
-        runs = (self.tokenizer.encode(text, add_special_tokens=False).ids for text, _ in images)
+        runs = (self.tokenise(image.text) for image in images)
         pieces = [next(runs) if token == self._image_token_id else [token] for token in token_ids]
-        return [token for piece in pieces for token in piece], items
+        return [token for piece in pieces for token in piece]
 
-    @torch.inference_mode()
-    def _encode(
-        self, token_ids: list[int], items: list[_Item]
-    ) -> Iterator[tuple[int, torch.Tensor]]:
-        slots = [index for index, token in enumerate(token_ids) if token == self._image_token_id]
-        device, patch, filled = self.decoder.device, self._vision.patch_size, 0
-        for _, inputs in items:
-            tiles, masks = inputs["pixel_values"][0], inputs["pixel_attention_mask"][0]
-            for tile, mask in zip(tiles, masks, strict=True):
-                patches = torch.max_pool2d(mask.reshape(1, *tile.shape[1:]).float(), patch) > 0
-                features = self._vision(
-                    tile[None].to(device, self.decoder.dtype), patches.to(device)
-                )
-                rows = self._connector(features.last_hidden_state)[0]
-                yield slots[filled], rows
-                filled += len(rows)
+
+def normalised(processor: Any, tile: torch.Tensor) -> torch.Tensor:
+    """The last step of transformers' processor, which `_IN_EIGHT_BITS` leaves out."""
+    return processor.rescale_and_normalize(
+        tile,
+        processor.do_rescale,
+        processor.rescale_factor,
+        processor.do_normalize,
+        tuple(processor.image_mean),
+        tuple(processor.image_std),
+    )
+
+
+def _channels_first(pixels: np.ndarray) -> torch.Tensor:
+    """A view: the pixels are only read, and torch resizes this layout fastest."""
+    return torch.from_numpy(np.ascontiguousarray(pixels)).movedim(-1, -3)

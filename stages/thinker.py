@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from pydantic import field_validator
+from pydantic import NonNegativeInt, field_validator
 
 from omni_runtime.engine.checkpoint import open_weights
 from omni_runtime.engine.engine import Engine
@@ -14,7 +14,6 @@ from omni_runtime.hub import model_folder, read_json
 from omni_runtime.stage import (
     Chunk,
     ConfigError,
-    InputError,
     Prompt,
     Request,
     SamplingParams,
@@ -23,6 +22,8 @@ from omni_runtime.stage import (
 )
 
 from .family import Family, find_family
+from .intake import Intake
+from .media_cache import MediaCache
 from .prompt_reader import PromptReader
 from .reply import Reply
 from .whisper import Transcriber
@@ -32,6 +33,7 @@ _CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 class ThinkerSettings(EngineSettings):
     mm_processor_kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    media_cache_bytes: NonNegativeInt = 256_000_000
     asr_model: str = "openai/whisper-base"
     asr_language: str | None = None
     audio_template: str = 'Audio transcript: "{transcript}"\n'
@@ -58,8 +60,13 @@ class Thinker(Stage):
         self._family.tokenizer.no_truncation()
         self._family.tokenizer.no_padding()
         self._engine = Engine(self._family.decoder, settings, context.gpu_memory_utilization)
-        transcriber = Transcriber(settings.asr_model, settings.asr_language, device)
-        self._reader = PromptReader(self._family, transcriber.transcribe, settings.audio_template)
+        self._intake = Intake(
+            self._family,
+            self._engine,
+            PromptReader(self._family, settings.audio_template),
+            Transcriber(settings.asr_model, settings.asr_language, context),
+            MediaCache(settings.media_cache_bytes, context),
+        )
         self._replies: dict[str, Reply] = {}
         self._warm_up()
 
@@ -71,7 +78,9 @@ class Thinker(Stage):
 
     def _warm_up(self) -> None:
         """Compile the chat template and the first kernels now, not in a user's first request."""
-        self._reader.verbatim(Prompt(text="", bare=True))
+        self._family.render(
+            [{"role": "user", "content": [{"type": "text", "text": ""}]}], {}, False
+        )
         request = Request("warm-up", SamplingParams(max_tokens=2), Prompt(token_ids=[0]))
         self.add(request, self.prepare(request))
         while self.has_work():
@@ -81,34 +90,7 @@ class Thinker(Stage):
         if request.prompt is None:
             raise ConfigError("the thinker must be stage 0")
         options = self.settings.mm_processor_kwargs | request.prompt.processor_kwargs
-        prompt = replace(request.prompt, processor_kwargs=options)
-        model_input = self._family.process(self._reader.verbatim(prompt, request.has_consumer))
-        self._engine.check_length(len(model_input.token_ids))
-        embeddings = []
-        for piece in model_input.encode_media():
-            embeddings.append(piece)
-            self.context.share_cores()
-        return Sequence(
-            request.request_id,
-            request.sampling,
-            list(model_input.token_ids),
-            embeddings,
-            self._family.eos_token_ids,
-            self._banned_phrases(request.sampling.bad_words),
-        )
-
-    def _banned_phrases(self, words: list[str]) -> list[list[int]]:
-        """Each word's tokens, at the start of a text and after a space."""
-        phrases = []
-        for word in words:
-            bare, spaced = (
-                self._family.tokenizer.encode(lead + word.strip(), add_special_tokens=False).ids
-                for lead in ("", " ")
-            )
-            if not bare:
-                raise InputError(f"bad_words holds {word!r}, which has no tokens")
-            phrases += [bare, spaced]
-        return phrases
+        return self._intake.sequence(request, replace(request.prompt, processor_kwargs=options))
 
     def add(self, request: Request, prepared: Sequence) -> None:
         self._engine.add(prepared)

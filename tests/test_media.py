@@ -14,6 +14,7 @@ from PIL import Image
 
 from omni_runtime import InputError
 from omni_runtime.media import load_audio, load_image, load_video
+from omni_runtime.media.settings import MediaReading
 from omni_runtime.prompts import decode_media, parse_prompt
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -112,7 +113,7 @@ def test_openai_parts_are_read():
     url = f"data:image/png;base64,{base64.b64encode(encoded(Image.fromarray(PIXELS))).decode()}"
     audio = {"data": base64.b64encode(sound.getvalue()).decode(), "format": "wav"}
     given = chat(media("image_url", {"url": url}), "Hi", media("input_audio", audio))
-    prompt = decode_media(parse_prompt(given).prompt, 4)
+    prompt = decode_media(parse_prompt(given).prompt, MediaReading())
     assert [part["type"] for part in prompt.messages[0]["content"]] == ["image", "text", "audio"]
     np.testing.assert_array_equal(prompt.media["image"][0], PIXELS)
     assert prompt.media["audio"][0].sample_rate == 8000
@@ -133,7 +134,7 @@ def test_openai_parts_are_read():
 )
 def test_one_item_is_told_from_several(kind, value, count):
     parsed = parse_prompt({"prompt": "", "multi_modal_data": {kind: value}})
-    assert len(decode_media(parsed.prompt, 4).media[kind]) == count
+    assert len(decode_media(parsed.prompt, MediaReading()).media[kind]) == count
 
 
 @pytest.mark.parametrize(
@@ -160,10 +161,10 @@ def test_one_item_is_told_from_several(kind, value, count):
         (chat(media("audio", np.array([0, np.nan]))), "NaN"),
         (chat(media("audio", np.zeros(0))), "empty"),
         (chat(media("audio", (TONE, 0))), "sample rate"),
-        (chat(media("video", b"")), "video 0: cannot decode"),
+        (chat(media("video", b"")), "video 0: the file is empty"),
         (chat(media("video", [PIXELS, PIXELS[1:]])), "differ in size"),
     ],
 )
 def test_bad_prompts_name_their_cause(prompt, message):
     with pytest.raises(InputError, match=message):
-        decode_media(parse_prompt(prompt).prompt, 4)
+        decode_media(parse_prompt(prompt).prompt, MediaReading())

@@ -10,6 +10,7 @@ from tiny_minicpmo import CONFIG, hum
 
 from omni_runtime import InputError, SamplingParams
 from omni_runtime.media import load_video
+from omni_runtime.media.settings import MediaReading
 from omni_runtime.prompts import decode_media, parse_prompt
 from omni_runtime.samples import sample_image, sample_video
 from omni_runtime.stage import Request
@@ -43,7 +44,7 @@ def qwen3(tiny_minicpmo):
 
 
 def request(prompt, spoken=True, **sampling):
-    decoded = decode_media(parse_prompt(prompt).prompt, 4)
+    decoded = decode_media(parse_prompt(prompt).prompt, MediaReading())
     return Request("r", SamplingParams(temperature=0, **sampling), decoded, has_consumer=spoken)
 
 
@@ -153,7 +154,7 @@ def test_image_options(thinker, tokenizer):
     [
         ({"prompt": "(<audio>./</audio>)"}, r"1 \(<audio>./</audio>\) marker\(s\), but 0 audio"),
         ({"prompt_token_ids": [5], "multi_modal_data": {"image": sample_image()}}, "spells 0"),
-        ({"prompt_token_ids": [-5], "multi_modal_data": {"image": sample_image()}}, "vocabulary"),
+        ({"prompt_token_ids": [-5], "multi_modal_data": {"image": sample_image()}}, "holds -5"),
         (chat("x", mm_processor_kwargs={"max_slices": 2}), "did you mean 'max_slice_nums'"),
         (chat("x", mm_processor_kwargs={"max_slice_nums": 0}), "max_slice_nums: input should be"),
     ],

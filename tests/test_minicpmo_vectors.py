@@ -22,6 +22,7 @@ from minicpmo_vectors import (
 
 from omni_runtime import Omni, SamplingParams
 from omni_runtime.media import load_image
+from omni_runtime.media.settings import MediaReading
 from omni_runtime.prompts import decode_media, parse_prompt
 from omni_runtime.stage import Request
 from omni_stages.minicpmo import hearing
@@ -53,7 +54,7 @@ def talker(device):
 
 
 def request_of(case, prompt=None):
-    decoded = decode_media(parse_prompt(prompt or prompt_of(case)).prompt, 64)
+    decoded = decode_media(parse_prompt(prompt or prompt_of(case)).prompt, MediaReading())
     return Request("r", thinker_sampling(case), decoded, has_consumer=True)
 
 

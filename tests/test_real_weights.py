@@ -15,6 +15,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
 from omni_runtime import Omni, SamplingParams
 from omni_runtime.media import load_audio
+from omni_runtime.media.settings import MediaReading
 from omni_runtime.prompts import decode_media, parse_prompt
 from omni_runtime.samples import sample_audio
 from omni_runtime.stage import Request, StageContext
@@ -154,7 +155,7 @@ def test_greedy_tokens_equal_transformers(omni, processor, real_media):
     for pair in [(0, 2), (0, 3), (0, 4), (4, 1)]:  # The second of each is the one preempted.
         before, replies = thinker._engine.scheduler.num_preemptions, {str(i): [] for i in pair}
         for index in pair:
-            prompt = decode_media(parse_prompt(prompts[index]).prompt, num_frames=1)
+            prompt = decode_media(parse_prompt(prompts[index]).prompt, MediaReading())
             request = Request(str(index), sampling, prompt)
             thinker.add(request, thinker.prepare(request))
         while thinker.has_work():

@@ -34,8 +34,10 @@ def processor(tiny_vlm):
 
 @pytest.fixture
 def heard(monkeypatch):
-    words = iter(["first <image>", "second"])
-    monkeypatch.setattr("omni_stages.whisper.Transcriber._recognise", lambda *_: next(words))
+    def recognise(_transcriber, samples, _check_wanted):
+        return "first <image>" if len(samples) == len(CLIP[0]) else "second"
+
+    monkeypatch.setattr("omni_stages.whisper.Transcriber._recognise", recognise)
 
 
 def texts(omni, prompts, sampling=TWENTY):
@@ -106,7 +108,7 @@ def test_images_and_videos_keep_their_order(omni):
     [
         (chat(media("audio", CLIP)), "User: first <image><end"),
         (
-            chat(media("audio", CLIP), media("audio", CLIP), "So?"),
+            chat(media("audio", CLIP), media("audio", CLIP[0][1:]), "So?"),
             'User: Audio transcript: "first <image>"\nAudio transcript: "second"\nSo?',
         ),
         (

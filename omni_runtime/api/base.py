@@ -19,7 +19,7 @@ from ..deploy.placement import plan_workers
 from ..deploy.schema import StageConfig
 from ..errors import ConfigError, EngineDeadError, InputError, suggest
 from ..hosts.base import Host, StartClock
-from ..prompts import ParsedPrompt, parse_modalities, parse_prompt
+from ..prompts import ParsedPrompt, check_item_counts, parse_modalities, parse_prompt
 from ..sampling_params import SamplingParams, with_defaults
 from .stats import StatsLog
 
@@ -162,6 +162,7 @@ class OmniBase:
     def _parse(self, prompt: Any, index: int, modalities: Any = None) -> ParsedPrompt:
         try:
             parsed = parse_prompt(prompt)
+            check_item_counts(parsed.prompt, self._config.stages[0].limit_mm_per_prompt)
             wanted = parse_modalities(modalities) or parsed.modalities or self._modalities
             if missing := set(wanted) - set(self._coordinator.output_types):
                 raise InputError(

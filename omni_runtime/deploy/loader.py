@@ -16,7 +16,12 @@ from .schema import PLATFORMS, DeployConfig, PipelineKeys, StageConfig, StageKey
 _Model = TypeVar("_Model", bound=BaseModel)
 
 _STAGE_KEYS = set(valid_keys(StageKeys))
-_SHAREABLE_STAGE_KEYS = {"gpu_memory_utilization", "max_threads", "media_io_kwargs"}
+_SHAREABLE_STAGE_KEYS = {
+    "gpu_memory_utilization",
+    "max_threads",
+    "media_io_kwargs",
+    "limit_mm_per_prompt",
+}
 # Taken from vLLM-Omni's users and without effect: no remote code and no captured graph is run.
 _INERT_KEYS = {"trust_remote_code", "enforce_eager"}
 # Valid at the top level of any pipeline, whether or not one of its stages reads them.

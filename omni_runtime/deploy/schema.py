@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from ..errors import ConfigError, suggest
-from ..media.video import DEFAULT_NUM_FRAMES
+from ..media.settings import ItemLimits, MediaReading
 from ..sampling_params import SamplingParams
 from ..stage import Stage
 
@@ -29,15 +29,6 @@ class PipelineKeys(_Keys):
     shm_threshold_bytes: NonNegativeInt = 65536
 
 
-class _VideoReading(_Keys):
-    num_frames: PositiveInt = DEFAULT_NUM_FRAMES
-    fps: float | None = Field(default=None, gt=0)
-
-
-class _MediaReading(_Keys):
-    video: _VideoReading = _VideoReading()
-
-
 class StageKeys(_Keys):
     stage_id: NonNegativeInt
     name: str = Field(pattern=r"^[\w.-]+$")
@@ -51,7 +42,8 @@ class StageKeys(_Keys):
     num_replicas: PositiveInt = 1
     process: str | None = Field(default=None, coerce_numbers_to_str=True)
     env: dict[str, str | int | float] = {}
-    media_io_kwargs: _MediaReading = _MediaReading()
+    media_io_kwargs: MediaReading = MediaReading()
+    limit_mm_per_prompt: ItemLimits = ItemLimits()
     default_sampling_params: SamplingParams = SamplingParams()
 
     @field_validator("devices", mode="before")

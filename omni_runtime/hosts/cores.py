@@ -9,7 +9,8 @@ import mmap
 import os
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -40,6 +41,15 @@ class CoreBoard:
         with self._lock:
             (self._busy.add if busy else self._busy.discard)(threading.get_ident())
             self._counts[self._slot] = min(len(self._busy), 255)
+
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        was_busy = threading.get_ident() in self._busy
+        self.set_busy(False)
+        try:
+            yield
+        finally:
+            self.set_busy(was_busy)
 
     def claim(self, limit: int | None = None) -> int:
         """The calling thread's share. It becomes torch's thread count, where torch is in use."""

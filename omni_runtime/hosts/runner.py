@@ -23,7 +23,7 @@ from .messages import CALLER, Abort, Address, Failure, Hop, Message, Numbered, O
 
 logger = logging.getLogger(__name__)
 
-_PREPARE_THREADS = 2
+_PREPARE_THREADS, _MEDIA_THREADS = 2, 4
 # `sys.exit` in a stage, or in a library under it, would end its thread without a word.
 _STAGE_ERRORS = (Exception, SystemExit)
 
@@ -61,7 +61,7 @@ class StageRunner:
         self._outbox: defaultdict[Address, list[Message]] = defaultdict(list)
         self._live: dict[str, _Live] = {}
         # Two lanes, so that a text prompt never queues behind someone's video.
-        self._media_lane = Lane(f"{name}-media", _PREPARE_THREADS)
+        self._media_lane = Lane(f"{name}-media", _MEDIA_THREADS)
         self._light_lane = Lane(f"{name}-prepare", _PREPARE_THREADS)
         self._stopping = False
         self.counts = {"running": 0, "waiting": 0}
@@ -150,13 +150,23 @@ class StageRunner:
         for consumer in consumers:
             self._outbox[consumer].append(replace(opening, prompt=None))
         prompt = opening.prompt
-        request = Request(opening.request_id, hop.sampling, prompt, opening.voice, bool(consumers))
+        request = Request(
+            opening.request_id,
+            hop.sampling,
+            prompt,
+            opening.voice,
+            bool(consumers),
+            partial(self._is_dropped, opening.request_id),
+        )
         lane = self._media_lane if prompt and prompt.media else self._light_lane
         lane.submit(partial(self._prepare, request))
 
+    def _is_dropped(self, request_id: str) -> bool:
+        return request_id not in self._live
+
     def _prepare(self, request: Request) -> None:
         """Runs on a lane's thread."""
-        if request.request_id not in self._live:
+        if request.is_dropped():
             return
         self._board.set_busy(True)
         try:

@@ -47,6 +47,7 @@ class Worker:
             device=self._card if share else "cpu",
             gpu_memory_utilization=share or 0.0,
             share_cores=partial(self._board.claim, config.max_threads),
+            idle=self._board.idle,
         )
         stage_class = import_stage(config.class_path)
         settings = stage_class.Settings(**config.settings["cuda" if share else "cpu"])

@@ -1,5 +1,7 @@
 """Audio as mono float32 samples."""
 
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, BinaryIO
@@ -7,10 +9,16 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..errors import InputError
-from .sources import as_array, is_encoded, open_source
+from .container import open_container, stated_seconds
+from .settings import AudioReading, check_limit
+from .sources import as_array, check_finite, is_encoded, open_source
 
 _BARE_ARRAY_RATE = 16_000
 _MIN_RATE, _MAX_RATE = 1_000, 768_000
+_SILENT_SHARE = 1e-3  # Of the loudest channel's energy.
+_BLOCK_SAMPLES = 2**16
+# Their frames stand alone, and tags or padding may lie between them.
+_RESYNCING_FORMATS = ("mp3", "aac")
 
 
 @dataclass(frozen=True)
@@ -28,55 +36,120 @@ class Audio:
 
 def load_audio(source: Any) -> Audio:
     """A path, URL, bytes, `(samples, rate)` pair or bare 16 kHz array, as mono audio."""
+    return read_audio(source, AudioReading())
+
+
+def read_audio(source: Any, settings: AudioReading) -> Audio:
+    if is_encoded(source):
+        with open_source(source, settings) as file:
+            if (audio := decode_sound_track(file, settings)) is None:
+                raise InputError("the file has no sound track")
+            return audio
     samples, rate = source, _BARE_ARRAY_RATE
     if isinstance(source, Audio):
         samples, rate = source.samples, source.sample_rate
-    elif is_encoded(source):
-        with open_source(source) as file:
-            samples, rate = _decode(file)
     elif is_audio_pair(source):
-        samples, rate = source
-    if not _MIN_RATE <= rate <= _MAX_RATE:
-        raise InputError(f"the sample rate must be from {_MIN_RATE} to {_MAX_RATE} Hz, not {rate}")
-    return Audio(_mono(as_array(samples, "a path, URL, bytes or (samples, rate)")), int(rate))
+        samples, rate = reversed(source) if isinstance(source[0], Real) else source
+    _check_rate(rate)
+    channels = as_array(samples, "a path, URL, bytes or (samples, rate)")
+    if channels.ndim > 2:
+        raise InputError(f"an array of shape {channels.shape} is not mono or multi-channel audio")
+    channels = np.atleast_2d(channels)
+    channels = channels.T if channels.shape[0] > channels.shape[1] else channels
+    check_limit(settings, "seconds", channels.shape[1] / rate)
+    channels = _as_floats(channels)
+    return Audio(_mono(lambda: [channels]), int(rate))
 
 
 def is_audio_pair(source: object) -> bool:
+    """`(samples, rate)`, or `(rate, samples)` as SciPy and Gradio give it."""
     return (
         isinstance(source, tuple | list)
         and len(source) == 2
-        and isinstance(source[1], Real)
-        and not isinstance(source[0], Real)
+        and isinstance(source[0], Real) != isinstance(source[1], Real)
     )
 
 
-def _mono(samples: np.ndarray) -> np.ndarray:
-    if samples.ndim > 2:
-        raise InputError(f"an array of shape {samples.shape} is not mono or multi-channel audio")
-    if samples.dtype.kind != "f":
-        if samples.dtype.itemsize > 4:
-            raise InputError("64-bit integers have no full scale; pass floats, int16 or int32")
-        half_range = 2.0 ** (8 * samples.dtype.itemsize - 1)
-        samples = samples / half_range - (samples.dtype.kind == "u")
-    if samples.ndim == 2:
-        samples = samples.mean(axis=int(np.argmin(samples.shape)))
-    return np.ascontiguousarray(samples, dtype=np.float32)
+def _check_rate(rate: float) -> None:
+    if not _MIN_RATE <= rate <= _MAX_RATE:
+        raise InputError(f"the sample rate must be from {_MIN_RATE} to {_MAX_RATE} Hz, not {rate}")
 
 
-def _decode(file: BinaryIO) -> tuple[np.ndarray, int]:
+def _as_floats(samples: np.ndarray) -> np.ndarray:
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32, copy=False)
+    bits, unsigned = 8 * samples.dtype.itemsize, samples.dtype.kind == "u"
+    if bits > 16 and not unsigned:
+        # A list of 16-bit samples becomes a wider array, in which they would pass for silence.
+        peak = max(-int(samples.min()), int(samples.max()))
+        bits = 16 if peak <= 2**15 else 32 if peak <= 2**31 else bits
+    if bits > 32:
+        raise InputError("64-bit samples have no full scale; pass floats, int16 or int32")
+    return samples.astype(np.float32) / np.float32(2 ** (bits - 1)) - unsigned
+
+
+def _mono(read_blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
+    """The mean of the channels that sound. Blocks are `[channels, samples]`."""
+    sums, energy = [], np.zeros(())
+    for block in read_blocks():
+        check_finite(block)
+        sums.append(block.sum(0))
+        energy = energy + np.einsum("cs,cs->c", block, block)
+    if not sums:
+        raise InputError("the file holds no samples")
+    total = np.concatenate(sums)
+    if np.einsum("s,s", total, total) < 0.01 * energy.max():  # One side is wired in reverse.
+        return np.concatenate([block[energy.argmax()] for block in read_blocks()])
+    total /= max(1, np.count_nonzero(energy > _SILENT_SHARE * energy.max()))
+    return total
+
+
+def decode_sound_track(file: BinaryIO, settings: AudioReading) -> Audio | None:
+    """None if the file has none."""
+    with open_container(file, "audio") as container:
+        if not container.streams.audio:
+            return None
+        check_limit(settings, "seconds", stated_seconds(container))
+        codec = container.streams.audio[0].codec_context
+        if codec is None or not codec.sample_rate:
+            raise InputError("cannot decode the audio: it is empty, or its codec is unknown")
+        rate = codec.sample_rate
+    _check_rate(rate)
+    return Audio(_mono(lambda: _blocks(file, rate, settings)), rate)
+
+
+def _blocks(file: BinaryIO, rate: int, settings: AudioReading) -> Iterator[np.ndarray]:
+    with open_container(file, "audio") as container:
+        track, count = container.streams.audio[0], 0
+        for frame in _converted(_frames(container), track.layout, rate):
+            count += frame.samples
+            check_limit(settings, "seconds", count / rate)
+            yield frame.to_ndarray().reshape(frame.samples, -1).T
+        if container.format.name == "flac" and count < (track.duration or 0):
+            raise InputError(f"the file is cut off: it has {count:,} of {track.duration:,} samples")
+
+
+def _frames(container: Any) -> Iterator[Any]:
     import av
 
-    try:
-        with av.open(file, mode="r") as container:
-            if not container.streams.audio:
-                raise InputError("the file has no sound track")
-            to_float = av.AudioResampler(format="fltp")
-            pieces, rate = [], container.streams.audio[0].rate
-            for frame in container.decode(audio=0):
-                rate = frame.sample_rate
-                pieces += [piece.to_ndarray().mean(axis=0) for piece in to_float.resample(frame)]
-    except (av.FFmpegError, OSError) as error:
-        raise InputError(f"cannot decode the audio: {error.strerror}") from error
-    if not pieces:
-        raise InputError("the file holds no samples")
-    return np.concatenate(pieces), rate
+    for packet in container.demux(audio=0):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if container.format.name not in _RESYNCING_FORMATS:
+                raise InputError("the file is cut off or damaged") from None
+
+
+def _converted(frames: Iterator[Any], layout: Any, rate: int) -> Iterator[Any]:
+    """As floats in long blocks. Files that were joined may change their rate or channels."""
+    import av
+
+    def form(frame: Any) -> tuple[Any, ...]:
+        return frame.format.name, frame.layout.name, frame.sample_rate
+
+    for _, run in itertools.groupby(frames, form):
+        resampler = av.AudioResampler("flt", layout, rate, frame_size=_BLOCK_SAMPLES)
+        for frame in itertools.chain(run, [None]):
+            if frame is not None:
+                frame.pts = None
+            yield from resampler.resample(frame)

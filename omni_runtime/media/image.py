@@ -1,31 +1,86 @@
 """Images as RGB arrays."""
 
+import functools
+import io
+import struct
 import threading
-from typing import Any
+from contextlib import suppress
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from ..errors import InputError
+from .settings import ImageReading, check_limit
 from .sources import as_array, is_encoded, open_source
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _LOAD_LOCK = threading.Lock()
+# Pillow would hand the first two to another program, and cannot read the pixels of the others.
+_REFUSED_FORMATS = ("EPS", "WMF", "MPEG", "BUFR", "GRIB", "HDF5")
+_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error)
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def load_image(source: Any) -> np.ndarray:
     """A path, URL, bytes, PIL image, array or tensor as upright `[height, width, 3]` uint8."""
+    return read_image(source, ImageReading(reduce_above_pixels=0))
+
+
+def read_image(source: Any, settings: ImageReading) -> np.ndarray:
     try:
         if isinstance(source, Image.Image):
+            check_limit(settings, "pixels", source.width * source.height)
             return _rgb(_loaded(source))
         if is_encoded(source):
-            with open_source(source) as file:
-                return _rgb(Image.open(file))
+            with open_source(source, settings) as file:
+                return _decode(open_image(file), settings)
+    except InputError:
+        raise
     except UnidentifiedImageError as error:
-        raise InputError("it is not an image in a known format") from error
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot decode the image: {error}") from error
-    return _rgb(_from_array(as_array(source, "a path, URL, bytes, PIL image or array")))
+        raise InputError(
+            "it is not an image in a known format, or its header is cut off"
+        ) from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"it has too many pixels: {error}") from error
+    except _DECODING_ERRORS as error:
+        raise InputError(f"cannot decode the image; it is cut off or damaged: {error}") from error
+    array = _channels_last(as_array(source, "a path, URL, bytes, PIL image or array"))
+    check_limit(settings, "pixels", array.shape[0] * array.shape[1])
+    return _rgb(_from_array(array))
+
+
+def open_image(file: BinaryIO) -> Image.Image:
+    """It reads the header alone."""
+    return Image.open(file, formats=_formats())
+
+
+@functools.cache
+def _formats() -> list[str]:
+    import pi_heif
+
+    Image.init()
+    pi_heif.register_heif_opener()
+    return [name for name in Image.ID if name not in _REFUSED_FORMATS]
+
+
+def _decode(image: Image.Image, settings: ImageReading) -> np.ndarray:
+    width, height = image.size
+    check_limit(settings, "pixels", width * height)
+    if (factor := settings.reduction(width, height)) > 1:
+        # A JPEG decodes straight to a half, a quarter or an eighth. Other formats ignore this.
+        image.draft(None, (max(1, width // factor), max(1, height // factor)))
+        factor //= round(width / image.width)
+    image.load()
+    return _rgb(image, factor)
 
 
 def _loaded(image: Image.Image) -> Image.Image:
@@ -33,35 +88,74 @@ def _loaded(image: Image.Image) -> Image.Image:
     with _LOAD_LOCK:
         try:
             image.load()
+            _orientation(image)
         except (AssertionError, AttributeError, ValueError) as error:
             raise InputError("the PIL image's file was closed before it was loaded") from error
     return image
 
 
-def _rgb(image: Image.Image) -> np.ndarray:
+def _orientation(image: Image.Image) -> Any:
+    with suppress(*_DECODING_ERRORS):  # Broken metadata does not spoil the picture.
+        return image.getexif().get(ExifTags.Base.Orientation)
+    return None
+
+
+def _rgb(image: Image.Image, reduction: int = 1) -> np.ndarray:
     if 0 in image.size:
         raise InputError("it is empty")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips these to white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    turn = _TO_UPRIGHT.get(_orientation(image))
+    image = _in_eight_bits(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # Inks mean little without their profile.
+            srgb = ImageCms.createProfile("sRGB")
+            image = (
+                ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+                or image
+            )
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return np.asarray(image.convert("RGB"))
+        with_alpha, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        image.paste(with_alpha, mask=with_alpha)
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if reduction > 1:
+        image = image.reduce(reduction)
+    return np.asarray(image if turn is None else image.transpose(turn))
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deeper pixels to white."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        pixels = as_array(image, "an image")
+        is_deep = image.mode.startswith("I;16")  # Even if it is so dark that it would fit 8 bits.
+        grey = _from_array((pixels >> 8 if is_deep else pixels)[:, :, None])
+        if (clear := image.info.get("transparency")) is not None:
+            return Image.fromarray(
+                np.where(pixels == clear, 255, np.asarray(grey)).astype(np.uint8)
+            )
+        return grey
+    return image
+
+
+def _channels_last(array: np.ndarray) -> np.ndarray:
+    if array.ndim == 4 and len(array) == 1:  # A batch of one.
+        array = array[0]
+    if array.ndim == 2:
+        array = array[:, :, None]
+    if array.ndim == 3 and array.shape[2] not in _CHANNEL_COUNTS and len(array) in _CHANNEL_COUNTS:
+        array = array.transpose(1, 2, 0)
+    if array.ndim != 3 or array.shape[2] not in _CHANNEL_COUNTS:
+        raise InputError(f"an array of shape {array.shape} is not a grey, RGB or RGBA image")
+    return array
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
-    if array.ndim == 3 and array.shape[2] not in _CHANNEL_COUNTS:
-        if array.shape[0] in _CHANNEL_COUNTS:
-            array = array.transpose(1, 2, 0)
-    elif array.ndim == 2:
-        array = array[:, :, None]
-    if array.ndim != 3 or array.shape[2] not in _CHANNEL_COUNTS:
-        raise InputError(f"an array of shape {array.shape} is not a grey, RGB or RGBA image")
     if array.dtype != np.uint8:
-        if array.dtype.kind == "f" and array.min() > -0.25 and array.max() < 1.5:
+        lowest, highest, is_float = array.min(), array.max(), array.dtype.kind == "f"
+        if is_float and lowest > -0.25 and highest < 1.5:
             array = array.clip(0, 1) * 255  # Resizing overshoots the range a little.
-        if array.min() < 0 or array.max() > 255:
-            raise InputError("pixel values must lie from 0 to 255, or from 0.0 to 1.0")
+        elif lowest < 0 or highest > (255 if is_float else 65535):
+            raise InputError("pixel values must be 8-bit, 16-bit, or floats up to 1.0 or 255")
+        elif highest > 255:
+            array = array >> 8
         array = array.round().astype(np.uint8)
     return Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array)

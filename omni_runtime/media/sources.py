@@ -3,8 +3,11 @@
 import base64
 import http.client
 import io
+import math
 import os
+import tempfile
 import threading
+import time
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -13,8 +16,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..errors import InputError
+from .settings import AudioReading, ImageReading, VideoReading, check_limit
 
-_DOWNLOAD_TIMEOUT_S = 30
+_Settings = ImageReading | AudioReading | VideoReading
+
+_SILENCE_TIMEOUT_S, _DOWNLOAD_TIMEOUT_S = 30, 600
+_BLOCK_BYTES, _IN_MEMORY_BYTES = 2**20, 2**25
 _FILE_OBJECT_LOCK = threading.Lock()
 
 
@@ -22,42 +29,90 @@ def is_encoded(source: object) -> bool:
     return isinstance(source, str | os.PathLike | bytes | bytearray) or hasattr(source, "read")
 
 
-def open_source(source: Any) -> BinaryIO:
-    """A seekable binary file with the source's bytes."""
-    if hasattr(source, "read"):
-        return io.BytesIO(_read_whole(source))
-    if isinstance(source, bytes | bytearray):
-        return io.BytesIO(source)
-    if isinstance(source, str):
-        scheme = source.partition(":")[0].lower()
-        if scheme == "data":
-            header, _, data = source.partition(",")
-            if not header.lower().endswith(";base64"):
-                raise InputError("a data URL must be base64: 'data:<type>;base64,<data>'")
-            return io.BytesIO(decode_base64(data))
-        if scheme in ("http", "https"):
-            return io.BytesIO(_download(source))
-        if scheme == "file":
-            source = urllib.request.url2pathname(urllib.parse.urlparse(source).path)
+def open_source(source: Any, settings: _Settings) -> BinaryIO:
+    """A seekable binary file with the source's bytes, which are some and not too many."""
+    file = _open(source, settings)
     try:
-        return Path(source).expanduser().open("rb")
-    except (OSError, ValueError, RuntimeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise InputError(f"cannot open '{str(source)[:200]}': {cause}") from error
+        if not (size := file.seek(0, io.SEEK_END)):
+            raise InputError("the file is empty")
+        check_limit(settings, "bytes", size)
+    except InputError:
+        file.close()
+        raise
+    file.seek(0)
+    return file
 
 
-def _read_whole(file: Any) -> bytes:
+def local_path(source: Any) -> Path | None:
+    """The file that a source names, if it names one."""
+    if isinstance(source, str) and _scheme(source) == "file":
+        return Path(urllib.request.url2pathname(urllib.parse.urlparse(source).path))
+    if isinstance(source, os.PathLike) or (
+        isinstance(source, str) and _scheme(source) not in ("data", "http", "https")
+    ):
+        return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on '~name.jpg')
+    return None
+
+
+def _scheme(source: str) -> str:
+    return source[:6].partition(":")[0].lower() if ":" in source[:6] else ""
+
+
+def _open(source: Any, settings: _Settings) -> BinaryIO:
+    if hasattr(source, "read"):
+        return _copy_of(source, settings)
+    if isinstance(source, bytes | bytearray):
+        check_limit(settings, "bytes", len(source))
+        return io.BytesIO(source)
+    if (path := local_path(source)) is not None:
+        try:
+            if path.is_file():
+                return path.open("rb")
+            with path.open("rb") as pipe:
+                return _spooled(pipe, settings)
+        except InputError:
+            raise
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise InputError(f"cannot open '{str(source)[:200]}': {cause}") from error
+    if _scheme(source) != "data":
+        return _download(source, settings)
+    check_limit(settings, "bytes", (len(source) - source.find(",")) * 0.73)  # It may have newlines.
+    header, _, data = source.partition(",")
+    if not header.lower().endswith(";base64"):
+        raise InputError("a data URL must be base64: 'data:<type>;base64,<data>'")
+    return io.BytesIO(decode_base64(data))
+
+
+def _spooled(stream: Any, settings: _Settings, deadline: float = math.inf) -> BinaryIO:
+    """A copy, on disk if it is large."""
+    copy: Any = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115 (it is returned)
+    read = getattr(stream, "read1", stream.read)  # Returns early, so the deadline is looked at.
+    while block := read(_BLOCK_BYTES):
+        if not isinstance(block, bytes):
+            raise InputError("a file object must be opened in binary mode")
+        check_limit(settings, "bytes", copy.tell() + len(block))
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"it takes more than {_DOWNLOAD_TIMEOUT_S} s")
+        copy.write(block)
+    return copy
+
+
+def _copy_of(file: Any, settings: _Settings) -> BinaryIO:
     """From its start, and left open: several prompts may hold the same file object."""
     try:
         with _FILE_OBJECT_LOCK:
             if file.seekable():
+                file.seek(0, io.SEEK_END)
+                check_limit(settings, "bytes", file.tell())
                 file.seek(0)
-            data = file.read()
+            return _spooled(file, settings)
+    except InputError:
+        raise
+    except UnicodeDecodeError as error:
+        raise InputError("a file object must be opened in binary mode") from error
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the file object: {error}") from error
-    if not isinstance(data, bytes):
-        raise InputError("a file object must be opened in binary mode")
-    return data
 
 
 def decode_base64(data: str) -> bytes:
@@ -67,12 +122,17 @@ def decode_base64(data: str) -> bytes:
         raise InputError(f"the data is not valid base64: {error}") from error
 
 
-def _download(url: str) -> bytes:
+def _download(url: str, settings: _Settings) -> BinaryIO:
     try:
         escaped = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
         request = urllib.request.Request(escaped, headers={"User-Agent": "omni-runtime"})
-        with urllib.request.urlopen(request, timeout=_DOWNLOAD_TIMEOUT_S) as response:
-            return response.read()
+        with urllib.request.urlopen(request, timeout=_SILENCE_TIMEOUT_S) as response:
+            announced = getattr(response, "length", None) or 0
+            check_limit(settings, "bytes", announced)
+            file = _spooled(response, settings, time.monotonic() + _DOWNLOAD_TIMEOUT_S)
+        if file.tell() < announced:
+            raise OSError(f"it was cut off after {file.tell():,} of {announced:,} bytes")
+        return file
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"cannot fetch {url}: {error}") from error
 
@@ -86,10 +146,14 @@ def as_array(source: Any, accepted: str) -> np.ndarray:
         array = np.asarray(source)
     except ValueError as error:
         raise InputError(f"expected {accepted}, not rows of different lengths") from error
-    if array.dtype.kind not in "uif" or array.ndim == 0:
+    if array.dtype.kind not in "uifb" or array.ndim == 0:
         raise InputError(f"expected {accepted}, not {type(source).__name__}")
     if array.size == 0:
         raise InputError("it is empty")
+    check_finite(array)
+    return array.astype(np.float32) if array.dtype.kind == "b" else array
+
+
+def check_finite(array: np.ndarray) -> None:
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise InputError("it holds NaN or infinite values")
-    return array

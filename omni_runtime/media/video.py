@@ -1,17 +1,20 @@
 """Video as a few RGB frames with their times."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from ..errors import InputError
+from .audio import Audio, decode_sound_track
+from .container import open_container, picture_track, stated_seconds
+from .frame_choice import Packets, spread_over_time
 from .image import load_image
+from .settings import DEFAULT_NUM_FRAMES, AudioReading, VideoReading, check_limit
 from .sources import as_array, is_encoded, open_source
 
-DEFAULT_NUM_FRAMES = 16
+_USUAL_FRAME_RATE = 25
 
 
 @dataclass(frozen=True)
@@ -21,23 +24,38 @@ class Video:
     timestamps: list[float]
     """Each frame's time, in seconds."""
     duration: float
+    audio: Audio | None = None
+    """The sound track, if it was asked for and there is one."""
 
 
 def load_video(
-    source: Any, num_frames: int = DEFAULT_NUM_FRAMES, fps: float | None = None
+    source: Any,
+    num_frames: int = DEFAULT_NUM_FRAMES,
+    fps: float | None = None,
+    *,
+    with_audio: bool = False,
 ) -> Video:
     """Up to `num_frames` evenly spaced frames of a path, URL or bytes, and up to `fps` a second.
 
     Frames that are already decoded (an array, a list of images, or either in a pair with
     metadata) are all kept, and taken as one a second unless the metadata gives `fps`.
     """
-    if isinstance(source, Video):
-        return source
     if num_frames < 1:
         raise InputError(f"num_frames must be at least 1, not {num_frames}")
+    if fps is not None and not fps > 0:
+        raise InputError(f"fps must be above 0, not {fps}")
+    settings = VideoReading(num_frames=num_frames, fps=fps, reduce_above_pixels=0)
+    return read_video(source, settings, AudioReading() if with_audio else None)
+
+
+def read_video(source: Any, settings: VideoReading, sound: AudioReading | None) -> Video:
+    if isinstance(source, Video):
+        check_limit(settings, "frames", len(source.frames))
+        return source if sound else replace(source, audio=None)
     if is_encoded(source):
-        with open_source(source) as file:
-            return _decode(file, num_frames, fps)
+        with open_source(source, settings) as file:
+            video = _decode(file, settings)
+            return replace(video, audio=decode_sound_track(file, sound)) if sound else video
     metadata: Mapping[str, Any] = {}
     if is_video_pair(source):
         source, metadata = source
@@ -45,56 +63,112 @@ def load_video(
         source = as_array(source, "a path, URL, bytes, array or list of frames")
         if source.ndim != 4:
             raise InputError(f"an array of shape {source.shape} is not a stack of frames")
-    frames = _stack([load_image(frame) for frame in source])
-    rate, indices = metadata.get("fps") or 1.0, metadata.get("frames_indices")
-    try:
-        times = [float(i / rate) for i in (range(len(frames)) if indices is None else indices)]
-        duration = float(metadata.get("duration") or times[-1] + 1 / rate)
-    except (TypeError, ValueError, IndexError) as error:
-        raise InputError(f"cannot read the video's metadata: {error}") from error
-    if len(times) != len(frames):
-        raise InputError(f"frames_indices has {len(times)} entries for {len(frames)} frames")
-    return Video(frames, times, duration)
+    check_limit(settings, "frames", len(source))
+    frames = [load_image(frame) for frame in source]
+    if not frames:
+        raise InputError("the video has no frames")
+    if len({frame.shape for frame in frames}) > 1:
+        raise InputError("the video's frames differ in size")
+    return Video(np.stack(frames), *_timing(metadata, len(frames)))
 
 
 def is_video_pair(source: object) -> bool:
     return isinstance(source, tuple | list) and len(source) == 2 and isinstance(source[1], Mapping)
 
 
-def _stack(frames: list[np.ndarray]) -> np.ndarray:
-    if not frames:
-        raise InputError("the video has no frames")
-    if len({frame.shape for frame in frames}) > 1:
-        raise InputError("the video's frames differ in size")
-    return np.stack(frames)
-
-
-def _decode(file: BinaryIO, num_frames: int, fps: float | None) -> Video:
-    import av
-
+def _timing(metadata: Mapping[str, Any], count: int) -> tuple[list[float], float]:
+    rate, indices = metadata.get("fps") or 1.0, metadata.get("frames_indices")
     try:
-        # Headers often lack a frame count, so count the packets: it needs no decoding.
-        with av.open(file, mode="r") as container:
-            if not container.streams.video:
-                raise InputError("the file has no picture track")
-            packets = container.demux(video=0)
-            total = sum(1 for packet in packets if packet.size and not packet.is_discard)
-            frame_time = 1 / float(container.streams.video[0].average_rate or 24)
-        if fps is not None:
-            num_frames = min(num_frames, max(1, round(total * frame_time * fps)))
-        wanted = set(np.linspace(0, total - 1, min(num_frames, total)).round().astype(int))
-        file.seek(0)
-        frames: list[np.ndarray] = []
-        times: list[float] = []
-        with av.open(file, mode="r") as container:
-            start, time = math.inf, 0.0
-            for index, frame in enumerate(container.decode(video=0)):
-                time = index * frame_time if frame.time is None else frame.time
-                start = min(start, time)
-                if index in wanted:
-                    pixels = frame.to_ndarray(format="rgb24")
-                    frames.append(np.rot90(pixels, round(frame.rotation / 90)))
-                    times.append(time - start)
-    except (av.FFmpegError, OSError) as error:
-        raise InputError(f"cannot decode the video: {error.strerror}") from error
-    return Video(_stack(frames), times, time - start + frame_time)
+        times = [float(i / rate) for i in (range(count) if indices is None else indices)]
+        duration = float(metadata.get("duration") or times[-1] + 1 / rate)
+    except (TypeError, ValueError, IndexError) as error:
+        raise InputError(f"cannot read the video's metadata: {error}") from error
+    if len(times) != count:
+        raise InputError(f"frames_indices has {len(times)} entries for {count} frames")
+    if not all(0 <= time < np.inf for time in (*times, duration)):
+        raise InputError("the video's metadata gives times that are negative or not finite")
+    return times, duration
+
+
+def _decode(file: BinaryIO, settings: VideoReading) -> Video:
+    packets, times, duration = _survey(file, settings)
+    count = settings.num_frames
+    if settings.fps is not None:
+        count = min(count, max(1, round(duration * settings.fps)))
+    chosen = spread_over_time(times, count)
+    check_limit(settings, "frames", len(chosen))
+    pixels = None
+    kept: list[float] = []
+    with open_container(file, "video") as container:
+        track = picture_track(container)
+        for index, frame in _chosen_frames(container, track, packets, chosen):
+            if pixels is None:  # A browser's recording may change its size later.
+                size, turns = _display_size(track, frame, settings), round(frame.rotation / 90)
+            upright = np.rot90(frame.to_ndarray(format="rgb24", **size), turns)
+            if pixels is None:
+                pixels = np.empty((len(chosen), *upright.shape), np.uint8)
+            pixels[len(kept)] = upright
+            kept.append(float(times[index]))
+    if pixels is None:
+        raise InputError("cannot decode the video: it has no whole frame")
+    return Video(pixels[: len(kept)], kept, duration)
+
+
+def _survey(file: BinaryIO, settings: VideoReading) -> tuple[Packets | None, np.ndarray, float]:
+    """The packets if they have stamps, the frames' times, and the duration. It decodes nothing.
+
+    Headers often lack the count of frames, and never have their times.
+    """
+    with open_container(file, "video") as container:
+        if (track := picture_track(container)) is None:
+            raise InputError("the file has no picture track")
+        if track.codec_context is None:
+            raise InputError("cannot decode the video: its codec is unknown")
+        check_limit(settings, "pixels", track.width * track.height)
+        check_limit(settings, "seconds", stated_seconds(container))
+        frame_time = 1 / float(track.average_rate or _USUAL_FRAME_RATE)
+        rows = [(p.pts, p.is_keyframe, not p.is_discard) for p in container.demux(track) if p.size]
+        tick = float(track.time_base)
+    stamps = [stamp for stamp, _, is_shown in rows if is_shown]
+    if not stamps:
+        raise InputError("the video has no frames")
+    packets, times = None, np.arange(len(stamps)) * frame_time
+    if all(row[0] is not None for row in rows) and len(set(stamps)) == len(stamps):
+        packets, times = Packets(*map(np.array, zip(*rows, strict=True))), np.sort(stamps)
+        times = (times - times[0]) * tick
+    duration = float(times[-1] + (times[-1] - times[-2] if len(times) > 1 else frame_time))
+    check_limit(settings, "seconds", duration)
+    return packets, times, duration
+
+
+def _chosen_frames(
+    container: Any, track: Any, packets: Packets | None, chosen: np.ndarray
+) -> Iterator[tuple[int, Any]]:
+    """Each with its index. Without stamps to find them by, every frame is decoded."""
+    frames: Iterator[tuple[int, Any]]
+    if packets is None:
+        keys, frames = chosen, enumerate(container.decode(track))
+    else:
+        keys = np.sort(packets.stamps[packets.is_shown])[chosen]
+        needed = _decode_needed(container, track, packets.needed_for(keys))
+        frames = ((frame.pts, frame) for frame in needed)
+    indices = dict(zip(keys.tolist(), chosen.tolist(), strict=True))
+    return ((indices.pop(key), frame) for key, frame in frames if key in indices)
+
+
+def _decode_needed(container: Any, track: Any, needed: np.ndarray) -> Iterator[Any]:
+    codec, packets = track.codec_context, (p for p in container.demux(track) if p.size)
+    run_ends = needed & ~np.append(needed[1:], False)
+    for packet, is_needed, ends_run in zip(packets, needed, run_ends, strict=False):
+        if is_needed:
+            yield from codec.decode(packet)
+        if ends_run:
+            yield from codec.decode(None)
+            codec.flush_buffers()
+
+
+def _display_size(track: Any, frame: Any, settings: VideoReading) -> dict[str, int]:
+    width = round(frame.width * (track.sample_aspect_ratio or 1))
+    check_limit(settings, "pixels", width * frame.height)
+    factor = settings.reduction(width, frame.height)
+    return {"width": max(1, width // factor), "height": max(1, frame.height // factor)}

@@ -2,8 +2,6 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,10 +16,10 @@ from omni_runtime.engine.decoder import Decoder, DecoderConfig
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.weights import Weights
 from omni_runtime.errors import first_problem
-from omni_runtime.media import Audio
+from omni_runtime.media import Video
 from omni_runtime.stage import InputError, Prompt
 
-from ..family import Family, ModelInput, stored_eos_token_ids
+from ..family import Family, MediaItem, ModelInput, stored_eos_token_ids
 from . import hearing
 from .config import ImageConfig, ModelConfig
 from .encoders import Encoders
@@ -30,6 +28,8 @@ from .speech_span import SpeechSpan
 from .tokenizer import read_tokenizer
 
 _MAX_SLICES = 64
+_Expansion = tuple[list[int], MediaItem]
+"""The tokens that replace a marker, and its item."""
 
 
 class _Options(BaseModel):
@@ -39,25 +39,17 @@ class _Options(BaseModel):
     enable_thinking: bool = False
 
 
-@dataclass(frozen=True)
-class _Item:
-    """What replaces one marker."""
-
-    token_ids: list[int]
-    encode: Callable[[], Iterable[torch.Tensor]]
-    """The rows for its `<unk>` tokens, in order, a view or segment at a time."""
-
-
 class MiniCPMO(Family):
     markers: ClassVar = {kind: f"(<{kind}>./</{kind}>)" for kind in ("image", "video", "audio")}
     chat_markers = ("<|im_start|>",)
     processor_keys = tuple(_Options.model_fields)
+    item_keys: ClassVar = {"image": ("max_slice_nums",)}
 
     def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
         self._config = config = ModelConfig.read(folder / "config.json")
         self._images = ImageConfig.read(folder / "preprocessor_config.json")
         self.tokenizer, self._template = read_tokenizer(folder, config.vocab_size)
-        ends = self._tokens("<|im_end|><|endoftext|>")
+        ends = self.tokenise("<|im_end|><|endoftext|>")
         self.eos_token_ids = stored_eos_token_ids(folder).union(ends)
         self.text_end_token_id = self.tokenizer.token_to_id("<|tts_eos|>")
         text_config = _text_config(config)
@@ -93,70 +85,85 @@ class MiniCPMO(Family):
     def hand_over(self, sequence: Sequence) -> SpeechSpan:
         return SpeechSpan(sequence, self.tokenizer)
 
-    def process(self, prompt: Prompt) -> ModelInput:
-        options, media = _read_options(prompt.processor_kwargs), prompt.media
-        items = {
-            "image": [self._image(i, x, options) for i, x in enumerate(media.get("image", ()))],
-            "video": [self._video(video.frames) for video in media.get("video", ())],
-            "audio": [self._audio(clip) for clip in media.get("audio", ())],
-        }
+    def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
+        if kind == "image":
+            max_slices = _read_options(options).max_slice_nums or self._images.max_slice_nums
+            return self._image(content, max_slices)
+        if kind == "audio":
+            return self._audio(content.resampled(hearing.SAMPLE_RATE))
+        return self._video(content)
+
+    def _image(self, pixels: np.ndarray, max_slices: int) -> MediaItem:
+        slicing = plan_slicing(pixels.shape[1], pixels.shape[0], max_slices, self._images)
+        room = "<unk>" * self._config.query_num
+        grid = "\n".join([f"<slice>{room}</slice>" * slicing.columns] * slicing.rows)
+        views = [partial(self.encoders.see, view) for view in slicing.views(pixels)]
+        return MediaItem(f"<image>{room}</image>{grid}", len(views) * self._config.query_num, views)
+
+    def _audio(self, samples: np.ndarray) -> MediaItem:
+        count_rows = partial(hearing.count_rows, pool_step=self._config.audio_pool_step)
+        audible = [segment for segment in hearing.segments(samples) if count_rows(len(segment))]
+        num_rows = sum(count_rows(len(segment)) for segment in audible)
+        segments = [partial(self.encoders.hear, segment) for segment in audible]
+        return MediaItem(f"<|audio_start|>{'<unk>' * num_rows}<|audio_end|>", num_rows, segments)
+
+    def _video(self, video: Video) -> MediaItem:
+        """With a sound track, each frame is followed by the sound up to the next one."""
+        parts = [self._image(frame, max_slices=1) for frame in video.frames]
+        if video.audio is not None:
+            cuts = [round(time * hearing.SAMPLE_RATE) for time in video.timestamps[1:]]
+            clips = map(self._audio, np.split(video.audio.resampled(hearing.SAMPLE_RATE), cuts))
+            parts = [
+                part for pair in zip(parts, clips, strict=True) for part in pair if part.num_rows
+            ]
+        return MediaItem(
+            "".join(part.text for part in parts),
+            sum(part.num_rows for part in parts),
+            [piece for part in parts for piece in part.pending],
+        )
+
+    def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
+        numbered = _read_options(prompt.processor_kwargs).use_image_id
+        numbered = self._images.use_image_id if numbered is None else numbered
+
+        def expansion(kind: str, index: int) -> _Expansion:
+            number = f"<image_id>{index}</image_id>" if numbered and kind == "image" else ""
+            return self.tokenise(number + items[kind][index].text), items[kind][index]
+
+        queues = {kind: [expansion(kind, i) for i in range(len(items[kind]))] for kind in items}
         if prompt.token_ids is None:
-            token_ids, placed = self._expand(prompt.text or "", items)
-        elif (found := _find_expanded(prompt.token_ids, items)) is not None:
+            token_ids, placed = self._expand(prompt.text or "", queues)
+        elif (found := _find_expanded(prompt.token_ids, queues)) is not None:
             token_ids, placed = prompt.token_ids, found
         else:
-            token_ids, placed = self._expand(self._with_markers(prompt.token_ids, items), items)
-        return ModelInput(token_ids, partial(self._encode, placed))
-
-    def _tokens(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
-
-    def _view_text(self, tag: str) -> str:
-        return f"<{tag}>{'<unk>' * self._config.query_num}</{tag}>"
-
-    def _image(self, index: int, pixels: np.ndarray, options: _Options) -> _Item:
-        max_slices = options.max_slice_nums or self._images.max_slice_nums
-        slicing = plan_slicing(pixels.shape[1], pixels.shape[0], max_slices, self._images)
-        numbered = (
-            self._images.use_image_id if options.use_image_id is None else options.use_image_id
+            token_ids, placed = self._expand(self._with_markers(prompt.token_ids, items), queues)
+        unknown = self.tokenizer.token_to_id("<unk>")
+        return ModelInput(
+            token_ids,
+            [
+                (item, [start + index for index, token in enumerate(own) if token == unknown])
+                for start, (own, item) in placed
+            ],
         )
-        number = f"<image_id>{index}</image_id>" if numbered else ""
-        grid = "\n".join([self._view_text("slice") * slicing.columns] * slicing.rows)
-        token_ids = self._tokens(number + self._view_text("image") + grid)
-        return _Item(token_ids, lambda: map(self.encoders.see, slicing.views(pixels)))
-
-    def _video(self, frames: np.ndarray) -> _Item:
-        slicing = plan_slicing(frames.shape[2], frames.shape[1], 1, self._images)
-        return _Item(
-            self._tokens(self._view_text("image")) * len(frames),
-            lambda: (self.encoders.see(view) for frame in frames for view in slicing.views(frame)),
-        )
-
-    def _audio(self, clip: Audio) -> _Item:
-        count_rows = partial(hearing.count_rows, pool_step=self._config.audio_pool_step)
-        segments = hearing.segments(clip.resampled(hearing.SAMPLE_RATE))
-        audible = [segment for segment in segments if count_rows(len(segment))]
-        room = "<unk>" * sum(count_rows(len(segment)) for segment in audible)
-        token_ids = self._tokens(f"<|audio_start|>{room}<|audio_end|>")
-        return _Item(token_ids, lambda: map(self.encoders.hear, audible))
 
     def _expand(
-        self, text: str, items: dict[str, list[_Item]]
-    ) -> tuple[list[int], list[tuple[int, _Item]]]:
+        self, text: str, expansions: dict[str, list[_Expansion]]
+    ) -> tuple[list[int], list[tuple[int, _Expansion]]]:
         """An item begins and ends with a control token, so tokenising in parts changes nothing."""
-        unused = {self.markers[kind]: iter(of_kind) for kind, of_kind in items.items()}
+        unused = {self.markers[kind]: iter(of_kind) for kind, of_kind in expansions.items()}
         token_ids: list[int] = []
         placed = []
         for part in re.split(f"({'|'.join(map(re.escape, unused))})", text):
             if part in unused:
-                placed.append((len(token_ids), next(unused[part])))
-            token_ids += placed[-1][1].token_ids if part in unused else self._tokens(part)
+                expansion = next(unused[part])
+                placed.append((len(token_ids), expansion))
+                token_ids += expansion[0]
+            else:
+                token_ids += self.tokenise(part)
         return token_ids, placed
 
-    def _with_markers(self, token_ids: list[int], items: dict[str, list[_Item]]) -> str:
+    def _with_markers(self, token_ids: list[int], items: dict[str, list[MediaItem]]) -> str:
         """Ids that are not expanded must spell one marker per item."""
-        if not all(0 <= token < self._config.vocab_size for token in token_ids):
-            raise InputError("prompt_token_ids holds an id outside the vocabulary")
         text = self.tokenizer.decode(token_ids, False)
         for kind, marker in self.markers.items():
             if (marked := text.count(marker)) != len(items[kind]):
@@ -166,26 +173,17 @@ class MiniCPMO(Family):
                 )
         return text
 
-    def _encode(self, placed: list[tuple[int, _Item]]) -> Iterator[tuple[int, torch.Tensor]]:
-        unknown = self.tokenizer.token_to_id("<unk>")
-        for start, item in placed:
-            slots = [start + i for i, token in enumerate(item.token_ids) if token == unknown]
-            filled = 0
-            for rows in item.encode():
-                yield slots[filled], rows
-                filled += len(rows)
-
 
 def _find_expanded(
-    token_ids: list[int], items: dict[str, list[_Item]]
-) -> list[tuple[int, _Item]] | None:
+    token_ids: list[int], expansions: dict[str, list[_Expansion]]
+) -> list[tuple[int, _Expansion]] | None:
     """Where each item is in ids that are expanded already. None if one is missing."""
-    queues = [deque(of_kind) for of_kind in items.values()]
+    queues = [deque(of_kind) for of_kind in expansions.values()]
     placed, position = [], 0
     while position < len(token_ids) and any(queues):
         length = 1
         for queue in filter(None, queues):
-            wanted = queue[0].token_ids
+            wanted = queue[0][0]
             if token_ids[position] == wanted[0] and token_ids[position:][: len(wanted)] == wanted:
                 placed.append((position, queue.popleft()))
                 length = len(wanted)

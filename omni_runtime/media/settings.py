@@ -1,0 +1,67 @@
+"""How media are read, and the limits on them: the deploy key `media_io_kwargs`."""
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from ..errors import InputError
+
+DEFAULT_NUM_FRAMES = 16
+
+
+class _Keys(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class _Pictures(_Keys):
+    reduce_above_pixels: NonNegativeInt = 8_000_000
+
+    def reduction(self, width: int, height: int) -> int:
+        """The power of two by which a file's sides are divided. A limit of 0 turns it off."""
+        factor = 1
+        while 0 < self.reduce_above_pixels < width * height / factor**2:
+            factor *= 2
+        return factor
+
+
+class ImageReading(_Pictures):
+    max_bytes: PositiveInt = 500_000_000
+    max_pixels: PositiveInt = 160_000_000  # Pillow itself refuses more than 179 million.
+
+
+class AudioReading(_Keys):
+    max_bytes: PositiveInt = 2_000_000_000
+    max_seconds: float = Field(default=2 * 3600, gt=0)
+
+
+class VideoReading(_Pictures):
+    num_frames: PositiveInt = DEFAULT_NUM_FRAMES
+    fps: float | None = Field(default=None, gt=0)
+    max_bytes: PositiveInt = 20_000_000_000
+    max_seconds: float = Field(default=6 * 3600, gt=0)
+    max_pixels: PositiveInt = 40_000_000
+    max_frames: PositiveInt = 1024
+
+
+class MediaReading(_Keys):
+    image: ImageReading = ImageReading()
+    audio: AudioReading = AudioReading()
+    video: VideoReading = VideoReading()
+
+
+class ItemLimits(_Keys):
+    """The deploy key `limit_mm_per_prompt`."""
+
+    image: NonNegativeInt = 256
+    audio: NonNegativeInt = 128
+    video: NonNegativeInt = 16
+
+
+def check_limit(
+    settings: ImageReading | AudioReading | VideoReading, unit: str, amount: float
+) -> None:
+    limit = getattr(settings, f"max_{unit}")
+    if amount > limit:
+        kind = type(settings).__name__.removesuffix("Reading").lower()
+        raise InputError(
+            f"it has {round(amount, 2):,.12g} {unit} or more, and the limit is {limit:,.12g} "
+            f"(media_io_kwargs.{kind}.max_{unit})"
+        )

@@ -1,0 +1,115 @@
+"""From a request to a sequence for the engine. Every check comes before any model runs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from omni_runtime.engine.engine import Engine
+from omni_runtime.engine.sequence import Sequence
+from omni_runtime.media import Audio
+from omni_runtime.stage import InputError, Prompt, Request
+
+from .family import Family, MediaItem, ModelInput
+from .media_cache import Entry, MediaCache, content_key
+from .prompt_reader import PromptReader
+from .whisper import Transcriber
+
+# No ordinary text comes near this. Past it, the refusal does not wait for the tokenizer.
+_MAX_CHARACTERS_PER_TOKEN = 64
+
+
+class Intake:
+    def __init__(
+        self,
+        family: Family,
+        engine: Engine,
+        reader: PromptReader,
+        transcriber: Transcriber,
+        cache: MediaCache,
+    ) -> None:
+        self._family, self._engine, self._reader = family, engine, reader
+        self._transcriber, self._cache = transcriber, cache
+
+    def sequence(self, request: Request, prompt: Prompt) -> Sequence:
+        def check_wanted() -> None:
+            if request.is_dropped():
+                raise InputError("the request was aborted")
+
+        self._engine.check_sampling(request.sampling)
+        self._engine.check_token_ids("the prompt", prompt.token_ids or [])
+        banned = self._banned_phrases(request.sampling.bad_words)
+        read = partial(self._reader.verbatim, prompt, request.has_consumer)
+        unheard = read(lambda _: "")
+        entries = self._prepare_items(prompt)
+        model_input = self._assemble(unheard, entries)
+        if self._reader.needs_transcripts(prompt):
+            model_input = self._assemble(read(partial(self._transcribe, check_wanted)), entries)
+        by_item = {entry.item: entry for of_kind in entries.values() for entry in of_kind}
+        embeddings: list[tuple[int, torch.Tensor]] = []
+        for item, slots in model_input.placed:
+            filled = 0
+            for rows in self._cache.encode(by_item[item], check_wanted):
+                embeddings.append((slots[filled], rows))
+                filled += len(rows)
+        return Sequence(
+            request.request_id,
+            request.sampling,
+            list(model_input.token_ids),
+            embeddings,
+            self._family.eos_token_ids,
+            banned,
+        )
+
+    def _prepare_items(self, prompt: Prompt) -> dict[str, list[Entry]]:
+        entries: dict[str, list[Entry]] = {kind: [] for kind in self._family.markers}
+        num_rows = 0
+        for kind in entries:
+            keys = self._family.item_keys.get(kind, ())
+            options = {key: value for key, value in prompt.processor_kwargs.items() if key in keys}
+            for index, content in enumerate(prompt.media.get(kind, ())):
+                try:
+                    entries[kind].append(self._prepare_item(kind, content, options))
+                except InputError as error:
+                    raise InputError(f"{kind} {index}: {error}") from error
+                num_rows += entries[kind][-1].item.num_rows
+                if num_rows >= self._engine.max_model_len:
+                    raise InputError(
+                        f"up to {kind} {index}, the media take {num_rows} tokens, which leaves no "
+                        f"room in a context of {self._engine.max_model_len}"
+                    )
+        return entries
+
+    def _prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> Entry:
+        make = partial(self._family.prepare_item, kind, content, options)
+        return self._cache.prepare(content_key(content, kind, options), make)
+
+    def _assemble(self, prompt: Prompt, entries: dict[str, list[Entry]]) -> ModelInput:
+        if len(prompt.text or "") > _MAX_CHARACTERS_PER_TOKEN * self._engine.max_model_len:
+            raise InputError(
+                f"the prompt has {len(prompt.text or ''):,} characters, far too many for a "
+                f"context of {self._engine.max_model_len} tokens"
+            )
+        items = {kind: [entry.item for entry in of_kind] for kind, of_kind in entries.items()}
+        model_input = self._family.assemble(prompt, items)
+        self._engine.check_length(len(model_input.token_ids))
+        return model_input
+
+    def _transcribe(self, check_wanted: Callable[[], None], clip: Audio) -> str:
+        def transcript() -> MediaItem:
+            return MediaItem(self._transcriber.transcribe(clip, check_wanted), 0, [])
+
+        entry = self._cache.prepare(content_key(clip, "transcript"), transcript)
+        self._cache.encode(entry, check_wanted)
+        return entry.item.text
+
+    def _banned_phrases(self, words: list[str]) -> list[list[int]]:
+        """Each word's tokens, at the start of a text and after a space."""
+        phrases = []
+        for word in words:
+            bare, spaced = (self._family.tokenise(lead + word.strip()) for lead in ("", " "))
+            if not bare:
+                raise InputError(f"bad_words holds {word!r}, which has no tokens")
+            phrases += [bare, spaced]
+        return phrases
