@@ -1,5 +1,4 @@
 # MiniCPM-o 4.5 on whatever there is: a GPU for each stage, fewer to share, or a CPU.
-# The shares of memory are such that all three fit one card of 32 GB or more.
 version: 1
 model: openbmb/MiniCPM-o-4_5
 model_types: [minicpmo]
@@ -9,7 +8,7 @@ stages:
     name: thinker
     class: omni_stages.minicpmo.thinker:MiniCPMOThinker
     final_output_type: text
-    gpu_memory_utilization: 0.75
+    gpu_memory_weight: 84
     max_num_seqs: 32
     media_io_kwargs:
       video: {num_frames: 64, fps: 1}
@@ -20,7 +19,7 @@ stages:
   - stage_id: 1
     name: talker
     class: omni_stages.minicpmo.talker:MiniCPMOTalker
-    gpu_memory_utilization: 0.06
+    gpu_memory_weight: 5
     max_num_seqs: 32
     default_sampling_params:
       temperature: 0.8
@@ -33,7 +32,7 @@ stages:
     name: token2wav
     class: omni_stages.minicpmo.token2wav:MiniCPMOToken2Wav
     final_output_type: audio
-    gpu_memory_utilization: 0.14
+    gpu_memory_weight: 11
 
 platforms:
   cpu:

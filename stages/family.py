@@ -68,8 +68,8 @@ class Family(ABC):
     decoder: Decoder
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
-    text_end_token_id: int | None = None
-    """Ends the text, but not the reply."""
+    text_end_token_ids: frozenset[int] = frozenset()
+    """They end the text, but not the reply."""
 
     @abstractmethod
     def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:

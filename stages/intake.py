@@ -60,6 +60,7 @@ class Intake:
             embeddings,
             self._family.eos_token_ids,
             banned,
+            self._family.text_end_token_ids,
         )
 
     def _prepare_items(self, prompt: Prompt) -> dict[str, list[Entry]]:

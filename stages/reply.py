@@ -48,7 +48,8 @@ class Reply:
     def _write(self, chunk: Chunk, token: int) -> None:
         params, detokenizer = self._sequence.sampling, self._detokenizer
         self._token_starts.append(self._characters_shown + detokenizer.num_held)
-        self._text_ended |= token == self._family.text_end_token_id and params.skip_special_tokens
+        if params.skip_special_tokens and not params.ignore_eos:
+            self._text_ended |= token in self._family.text_end_token_ids
         is_stop_token = chunk.finish_reason == "stop"
         if is_stop_token and token in params.stop_token_ids:
             chunk.stop_reason = token

@@ -127,14 +127,17 @@ class Pause(IntEnum):
     NONE = 0
     WORD = 1
     CLAUSE = 2
-    SENTENCE = 3
+    BEFORE_MARKS = 3
+    """A sentence ends, but what follows may be nothing to say, such as an emoji."""
+    SENTENCE = 4
 
 
 def pause_between(before: str, after: str) -> Pause:
     if not before.strip() or after.startswith(tuple("”’)»")):
         return Pause.NONE
+    full_stop = Pause.SENTENCE if any(map(str.isalnum, after)) else Pause.BEFORE_MARKS
     if before.endswith("\n"):
-        return Pause.SENTENCE
+        return full_stop
     word = before.split()[-1]
     bare = word.rstrip(_CLOSERS)
     spaced = before[-1].isspace() or after[:1].isspace()
@@ -143,7 +146,7 @@ def pause_between(before: str, after: str) -> Pause:
     if _is_abbreviation(word) or _LIST_LABEL.fullmatch(before.splitlines()[-1].strip()):
         return Pause.NONE
     if _ends_sentence(bare, after.lstrip()[:1]):
-        return Pause.SENTENCE
+        return full_stop
     return Pause.CLAUSE if bare.endswith(_PAUSES) else Pause.WORD
 
 

@@ -14,6 +14,7 @@ from omni_runtime.hub import model_folder, read_json
 from omni_runtime.stage import (
     Chunk,
     ConfigError,
+    InputError,
     Prompt,
     Request,
     SamplingParams,
@@ -68,7 +69,10 @@ class Thinker(Stage):
             MediaCache(settings.media_cache_bytes, context),
         )
         self._replies: dict[str, Reply] = {}
-        self._warm_up()
+        try:
+            self._warm_up()
+        except InputError as error:  # It is the deploy file's defaults that are at fault.
+            raise ConfigError(str(error)) from error
 
     def load_family(self, model: str, device: torch.device) -> Family:
         folder = model_folder(model, _CONFIG_FILES)

@@ -1,6 +1,7 @@
 """MiniCPM-o through `Omni`, on a checkpoint that the tests build."""
 
 import io
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from tiny_minicpmo import EOS_CODE, hum
 from omni_runtime import InputError, Omni, SamplingParams, compat
 from omni_runtime.deploy.loader import load_deploy_config
 from omni_runtime.deploy.placement import plan_workers
+from omni_runtime.media import load_audio
 from omni_runtime.samples import sample_video
 
 LETTERS = list(range(64, 90))
@@ -167,6 +169,32 @@ def test_the_bundled_layouts(name, gpus, processes):
     assert [
         (plan.name, plan.gpu) for plan in plan_workers(config, config.stages, gpus)
     ] == processes
+
+
+@pytest.mark.parametrize(
+    ("gpus", "shares"), [(1, [0.756, 0.045, 0.099]), (2, [0.9, 0.281, 0.619]), (3, [0.9] * 3)]
+)
+def test_the_default_file_fills_the_cards_that_there_are(gpus, shares):
+    config = load_deploy_config("minicpmo_4_5")
+    plans = plan_workers(config, config.stages, gpus)
+    assert [p.memory_shares[i] for i, p in enumerate(plans)] == pytest.approx(shares, abs=1e-3)
+
+
+def test_slow_voices_do_not_hold_up_the_default_one(tiny_minicpmo, monkeypatch):
+    release = threading.Event()
+
+    def slow_clip(*_):
+        release.wait(120)
+        return load_audio(hum(1, 100))
+
+    with Omni(tiny_minicpmo, executor="inline") as omni:
+        monkeypatch.setattr("omni_stages.minicpmo.token2wav.stage.find_clip", slow_clip)
+        prompts = [chat("Hi", voice="slow.wav")] * 5 + ["Hi"]
+        items = omni.generate(prompts, [THINKER, TALKER], py_generator=True)
+        speeches = (item.index for item in items if item.audio is not None)
+        assert next(speeches) == 5
+        release.set()
+        assert sorted(speeches) == [0, 1, 2, 3, 4]
 
 
 def test_the_hub_id_picks_its_file_without_a_download(monkeypatch):

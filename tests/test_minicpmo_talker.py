@@ -177,6 +177,7 @@ def test_where_a_script_is_cut(interleaved, pauses, lengths):
         ("It is late.", " We", Pause.SENTENCE),
         ('He said "no."', " Then", Pause.SENTENCE),
         ("Steps:\n", "1", Pause.SENTENCE),
+        ("Enjoy!", " \N{WINKING FACE}", Pause.BEFORE_MARKS),
         ("你好。", "我", Pause.SENTENCE),
         ("你好。", "”", Pause.NONE),
         ("你好，", "我", Pause.CLAUSE),
@@ -201,6 +202,12 @@ def test_a_talker_that_never_ends_is_stopped(talker, length, max_tokens, expecte
     sampling = ENDLESS.model_copy(update={"max_tokens": max_tokens})
     chunks = run_stage(talker, Request("r", sampling), written([0] * (length - 1) + [END]))
     assert (len(tokens_of(chunks)), chunks[-1].finish_reason) == (expected, "length")
+
+
+def test_a_minimum_above_the_budget_still_lets_it_end(talker):
+    sampling = SamplingParams(min_tokens=300, logit_bias={EOS_CODE: 100})
+    chunks = run_stage(talker, Request("r", sampling), written([END]))
+    assert (len(tokens_of(chunks)), chunks[-1].finish_reason) == (300, "stop")
 
 
 def test_an_endless_interleaved_talker_outlives_its_context(tiny_minicpmo):

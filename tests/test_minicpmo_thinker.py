@@ -8,7 +8,7 @@ from helpers import build_stage, chat, media, run_stage, tokens_of, write_video
 from safetensors.torch import load_file
 from tiny_minicpmo import CONFIG, hum
 
-from omni_runtime import InputError, SamplingParams
+from omni_runtime import ConfigError, InputError, SamplingParams
 from omni_runtime.media import load_video
 from omni_runtime.media.settings import MediaReading
 from omni_runtime.prompts import decode_media, parse_prompt
@@ -75,6 +75,14 @@ def test_tokens_and_hidden_states_equal_transformers(thinker, qwen3):
         (ASKED + BOS, "Us User: x", {"stop": "User:"}, "Us ", "Us ", END),
         (ASKED + BOS, f"Use{EOS}{DONE}", {"stop": "User:"}, "Use", "Use", END),
         (ASKED + BOS, f"Yes{EOS}{DONE}", {"detokenize": False}, "", "Yes", END),
+        (
+            ASKED + BOS,
+            f"A{EOS}BC",
+            {"ignore_eos": True, "max_tokens": 4},
+            "ABC",
+            f"A{EOS}B",
+            CUT_OFF,
+        ),
         (ASKED, f"Yes.{DONE}", {}, "Yes.", "Yes.", END),
         (ASKED, f"Let me think.{BOS}Yes{EOS}{DONE}", {}, "Let me think.Yes", "Yes", END),
         (f"{ASKED}{BOS}Old.{EOS}{DONE}\n{ASKED}", f"New{DONE}", {}, "New", "New", END),
@@ -103,6 +111,18 @@ def test_what_is_shown_and_what_is_spoken(
         start = max(i for i in range(len(everything)) if everything[i : i + len(ids)] == ids)
         expected = qwen3.model(torch.tensor([everything]))[0][0, start : start + len(ids)]
         torch.testing.assert_close(torch.stack(hidden), expected, atol=1e-4, rtol=0)
+
+
+def test_min_tokens_keeps_the_text_from_ending(thinker, tokenizer):
+    closer, letter = tokenizer.token_to_id(EOS), tokenizer.token_to_id("a")
+    options = {"min_tokens": 5, "max_tokens": 8, "logit_bias": {closer: 99, letter: 50}}
+    chunks = run_stage(thinker, request({"prompt": ASKED + BOS}, **options))
+    assert "".join(chunk.text for chunk in chunks) == "aaaaa"
+
+
+def test_a_bad_default_option_is_a_config_error(tiny_minicpmo):
+    with pytest.raises(ConfigError, match="unknown key 'max_slices'"):
+        build_stage(MiniCPMOThinker, tiny_minicpmo, mm_processor_kwargs={"max_slices": 2})
 
 
 def test_a_reply_that_nobody_speaks_hands_nothing_over(thinker):

@@ -45,7 +45,8 @@ def device(request):
 
 @pytest.fixture(scope="module")
 def thinker(device):
-    return build_stage(MiniCPMOThinker, TINY, device, dtype="float32", max_num_batched_tokens=100)
+    settings = {"dtype": "float32", "max_num_batched_tokens": 100, "media_cache_bytes": 0}
+    return build_stage(MiniCPMOThinker, TINY, device, **settings)
 
 
 @pytest.fixture(scope="module")

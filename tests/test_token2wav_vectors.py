@@ -24,8 +24,7 @@ def build(request, monkeypatch):
     flow, source = noise["flow_noise"].T, noise["hift_noise"]
     monkeypatch.setattr(Noise, "for_flow", lambda _, frames: flow[:frames].to(device))
     monkeypatch.setattr(Noise, "for_source", lambda _, n: source[torch.arange(n) % 4999].to(device))
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield lambda **settings: build_stage(MiniCPMOToken2Wav, TINY, device, **settings)
+    return lambda **settings: build_stage(MiniCPMOToken2Wav, TINY, device, **settings)
 
 
 def speak(stage, case, monkeypatch):

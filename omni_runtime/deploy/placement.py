@@ -105,7 +105,7 @@ def _assign_cards(workers: list[WorkerPlan], num_gpus: int) -> None:
 def _share_memory(card: int, workers: list[WorkerPlan]) -> None:
     tenants = [(worker, stage) for worker in workers for stage in worker.gpu_stages]
     claimed = sum(stage.gpu_memory_utilization or 0 for _, stage in tenants)
-    unstated = sum(stage.gpu_memory_utilization is None for _, stage in tenants)
+    unstated = sum(s.gpu_memory_weight for _, s in tenants if s.gpu_memory_utilization is None)
     spare = _DEFAULT_CARD_SHARE - claimed
     if claimed > 1 + 1e-9 or (unstated and spare < 0.01):
         shares = ", ".join(f"{s.name} {s.gpu_memory_utilization or 'unset'}" for _, s in tenants)
@@ -114,4 +114,5 @@ def _share_memory(card: int, workers: list[WorkerPlan]) -> None:
             f"to {claimed:.2f}" + (", which leaves nothing for the unset" if unstated else "")
         )
     for worker, stage in tenants:
-        worker.memory_shares[stage.stage_id] = stage.gpu_memory_utilization or spare / unstated
+        share = stage.gpu_memory_utilization or spare * stage.gpu_memory_weight / unstated
+        worker.memory_shares[stage.stage_id] = share

@@ -38,6 +38,7 @@ class StageKeys(_Keys):
     final_output_type: Literal["text", "audio"] | None = None
     devices: Literal["auto", "cpu"] | list[NonNegativeInt] = "auto"
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    gpu_memory_weight: float = Field(default=1, gt=0, allow_inf_nan=False)
     max_threads: PositiveInt | None = None
     num_replicas: PositiveInt = 1
     process: str | None = Field(default=None, coerce_numbers_to_str=True)

@@ -90,6 +90,10 @@ class PagedAttention:
             stacked = queries.view(tokens, keys.shape[1], -1, head_dim)
             result = F.scaled_dot_product_attention(stacked, keys, values, group.mask)
             return result.reshape(tokens, -1)
+        if group.mask is not None and queries.is_cuda:
+            # With both a mask and shared heads, older torch takes a kernel that needs gigabytes.
+            repeats = queries.shape[1] // keys.shape[1]
+            keys, values = keys.repeat_interleave(repeats, 1), values.repeat_interleave(repeats, 1)
         result = F.scaled_dot_product_attention(
             queries.transpose(0, 1)[None],
             keys,

@@ -53,8 +53,10 @@ class Engine:
         num_pages = min(budget // page_bytes, useful_pages)
         if num_pages < 1:
             raise ConfigError(
-                f"the KV cache gets {max(budget, 0)} bytes, but one page takes {page_bytes}; "
-                "raise kv_cache_memory_bytes or gpu_memory_utilization"
+                f"the KV cache gets {max(budget, 0)} bytes beside "
+                f"{decoder.weights.bytes_read / 2**30:.1f} GiB of weights, but one page takes "
+                f"{page_bytes}; raise kv_cache_memory_bytes or gpu_memory_utilization, or choose "
+                "a deploy_config made for this card"
             )
         self.max_model_len = min(context, num_pages * settings.page_size)
         if self.max_model_len < context:

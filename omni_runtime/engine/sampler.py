@@ -83,7 +83,7 @@ def forbid(row: torch.Tensor, sequence: Sequence) -> None:
         if len(phrase) == 1 or sequence.sampled_ids[1 - len(phrase) :] == phrase[:-1]
     ]
     if sequence.num_sampled < params.min_tokens:
-        forbidden += sequence.stop_token_ids
+        forbidden += sequence.stop_token_ids | sequence.closing_token_ids
     if params.allowed_token_ids:
         # If the bans leave none of the allowed tokens, the allowance wins.
         allowed = list(set(params.allowed_token_ids) - set(forbidden)) or params.allowed_token_ids

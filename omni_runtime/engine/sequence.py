@@ -17,6 +17,8 @@ class Sequence:
     """(position, rows): the rows stand in for the token embeddings from that position on."""
     eos_token_ids: frozenset[int] = frozenset()
     banned_phrases: list[list[int]] = field(default_factory=list)
+    closing_token_ids: frozenset[int] = frozenset()
+    """They do not stop the reply, but lead to its end, so `min_tokens` bans them too."""
     prompt_complete: bool = True
     """False while more of the prompt is to come through `Engine.extend`."""
     hidden_from: int | None = None

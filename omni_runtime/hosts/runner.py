@@ -60,7 +60,7 @@ class StageRunner:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._outbox: defaultdict[Address, list[Message]] = defaultdict(list)
         self._live: dict[str, _Live] = {}
-        # Two lanes, so that a text prompt never queues behind someone's video.
+        # Two lanes, so that a text prompt never queues behind someone's video or voice.
         self._media_lane = Lane(f"{name}-media", _MEDIA_THREADS)
         self._light_lane = Lane(f"{name}-prepare", _PREPARE_THREADS)
         self._stopping = False
@@ -158,7 +158,8 @@ class StageRunner:
             bool(consumers),
             partial(self._is_dropped, opening.request_id),
         )
-        lane = self._media_lane if prompt and prompt.media else self._light_lane
+        is_heavy = prompt.media if prompt else opening.voice
+        lane = self._media_lane if is_heavy else self._light_lane
         lane.submit(partial(self._prepare, request))
 
     def _is_dropped(self, request_id: str) -> bool:

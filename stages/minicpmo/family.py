@@ -51,7 +51,7 @@ class MiniCPMO(Family):
         self.tokenizer, self._template = read_tokenizer(folder, config.vocab_size)
         ends = self.tokenise("<|im_end|><|endoftext|>")
         self.eos_token_ids = stored_eos_token_ids(folder).union(ends)
-        self.text_end_token_id = self.tokenizer.token_to_id("<|tts_eos|>")
+        self.text_end_token_ids = frozenset(self.tokenise("<|tts_eos|>"))
         text_config = _text_config(config)
         self.decoder = Decoder(
             text_config,

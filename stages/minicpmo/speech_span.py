@@ -1,5 +1,6 @@
 """The thinker's side of the hand-over: the spoken tokens, each with its hidden state."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ class SpeechSpan(HandOver):
         self._unsent = self._unread = self._next_state = start
         self._states: dict[int, torch.Tensor] = {}
         self._ended = False
+        self._closable_until = len(prompt) if sequence.sampling.ignore_eos else math.inf
 
     def advance(
         self, hidden: list[torch.Tensor], num_shown: int, finish_reason: str | None
@@ -52,7 +54,7 @@ class SpeechSpan(HandOver):
             if ids[position] == self._opener:
                 self._opened, self._unsent = True, position + 1
                 tensors["restart"] = np.array(True)
-            elif ids[position] == self._closer:
+            elif ids[position] == self._closer and position < self._closable_until:
                 end, closing = position, END
                 break
         self._unread, self._ended = len(ids), closing is not None

@@ -123,11 +123,14 @@ class MiniCPMOTalker(Stage):
             context = self._open_context(speech, [], [])
         # A minimum would stretch each group, so it holds only where the text ends.
         minimum = speech.sampling.min_tokens if turn.closes else 0
+        ceiling = context.num_sampled + budget
+        if limit is None and ceiling <= minimum:
+            ceiling = minimum + budget
         context.sampling = speech.sampling.model_copy(
             update={
                 "seed": derive_seed(speech.sampling.seed, speech.num_turns),
                 "min_tokens": minimum,
-                "max_tokens": max(context.num_sampled + budget, minimum * (limit is None)),
+                "max_tokens": ceiling,
                 "logprobs": None,
                 "prompt_logprobs": None,
             }

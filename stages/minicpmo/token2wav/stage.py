@@ -1,13 +1,13 @@
 """The Token2Wav stage: each step makes the next chunk of every stream that has codes for one."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from pydantic import Field, PositiveInt
 
 from omni_runtime.engine.memory import spare_bytes
 from omni_runtime.engine.settings import LoadFormat
+from omni_runtime.media import Audio
 from omni_runtime.stage import (
     Chunk,
     ConfigError,
@@ -26,7 +26,7 @@ from .networks import dummy_networks, load_networks
 from .noise import Noise
 from .vocoder import OVERLAP_FRAMES, VocoderCall, VocoderState, vocode
 from .voice_prompt import VoicePrompt
-from .voices import DEFAULT_VOICE, Voices, find_clip, stand_in_clip
+from .voices import DEFAULT_VOICE, Voices, find_clip
 
 _VOICES_SHARE = 0.25  # Of the cache memory. Live streams get the rest.
 _MAX_WHOLE_CODES = 2048  # The makers' longest reply. The cost grows with the square of the length.
@@ -73,6 +73,9 @@ class MiniCPMOToken2Wav(Stage):
     def __init__(self, settings: Token2WavSettings, context: StageContext) -> None:
         super().__init__(settings, context)
         self._device, dummy = torch.device(context.device), settings.load_format == "dummy"
+        if self._device.type == "cuda":
+            # cuDNN would round convolutions to 10 bits, which moves the pitch and so the phase.
+            torch.backends.cudnn.allow_tf32 = False
         folder = own_files(context, settings.load_format, files.ALL)
         load = dummy_networks if dummy else load_networks
         self.networks = load(folder, settings.num_timesteps, self._device)
@@ -88,9 +91,7 @@ class MiniCPMOToken2Wav(Stage):
         )
         self._streams: dict[str, _Stream] = {}
         try:
-            stands_in = dummy and not Path(settings.voice).is_file()
-            clip = stand_in_clip() if stands_in else find_clip(settings.voice, context.model or "")
-            self._default = self._voices.prompt(clip)
+            self._default = self._prompt(settings.voice)
         except InputError as error:
             raise ConfigError(f"voice: {error}") from error
         self.networks.analyser.unload()
@@ -100,10 +101,13 @@ class MiniCPMOToken2Wav(Stage):
         if request.voice is None:
             return self._primed_ahead(self._default)
         try:
-            clip = find_clip(request.voice, self.context.model or "")
-            return self._primed_ahead(self._voices.prompt(clip))
+            return self._primed_ahead(self._prompt(request.voice))
         except InputError as error:
             raise InputError(f"voice: {error}") from error
+
+    def _prompt(self, voice: str | Audio) -> VoicePrompt:
+        dummy = self.settings.load_format == "dummy"
+        return self._voices.prompt(find_clip(voice, None if dummy else self.context.model))
 
     def _primed_ahead(self, prompt: VoicePrompt) -> VoicePrompt:
         """While the thinker writes; but not behind a queue, where it would be evicted unused."""

@@ -1,11 +1,13 @@
 """Finds a voice's clip, and keeps what was computed from it."""
 
+import functools
 import hashlib
 import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,24 +24,33 @@ DEFAULT_VOICE = "HT_ref_audio"
 _MIN_SECONDS = 0.5
 _SILENT_BELOW = 1e-4
 _CACHED_PROMPTS = 128  # About 100 KB each.
+_Key, _Value = TypeVar("_Key"), TypeVar("_Value")
 
 
-def find_clip(voice: str | Audio, model: str) -> Audio:
-    """A plain word names one of the checkpoint's clips; any other string is a path or URL."""
+def find_clip(voice: str | Audio, model: str | None) -> Audio:
+    """A plain word names one of the model's clips; any other string is a path or URL."""
     if isinstance(voice, Audio):
         return voice
     if not re.fullmatch(r"[\w-]{1,100}", voice) or Path(voice).is_file():
         return load_audio(voice)
+    if model is None:
+        return _stand_in_clip()
     try:
-        return load_audio(model_file(model, f"assets/{voice}.wav"))
+        return load_audio(_named_clip(model, voice))
     except ConfigError as error:
         raise InputError(
-            f"'{voice}' is not a file, nor one of the checkpoint's clips such as "
-            f"'{DEFAULT_VOICE}': {error}"
+            f"'{voice}' is not a file, nor one of the checkpoint's clips (the published ones are "
+            f"{DEFAULT_VOICE}, system_ref_audio and system_ref_audio_2): {error}"
         ) from error
 
 
-def stand_in_clip() -> Audio:
+@functools.cache
+def _named_clip(model: str, name: str) -> Path:
+    """Cached, as the hub would be asked for a newer version each time."""
+    return model_file(model, f"assets/{name}.wav")
+
+
+def _stand_in_clip() -> Audio:
     """For dummy weights: as long as a typical voice, since the cost follows the length."""
     samples = np.random.default_rng(0).normal(0, 0.1, 6 * SAMPLE_RATE)
     return Audio(samples.astype(np.float32), SAMPLE_RATE)
@@ -75,18 +86,21 @@ class Voices:
         if np.abs(samples).max() < _SILENT_BELOW:
             raise InputError(f"the clip's first {len(samples) / rate:.1f} s are silent")
         key = hashlib.blake2b(samples.tobytes() + str(rate).encode()).digest()
+        if prompt := self._recent(self._prompts, key):  # Without waiting for another's analysis.
+            return prompt
         with self._analysing:
-            prompt = self._prompts.pop(key, None) or self._analyse(Audio(samples, rate))
-            self._prompts[key] = prompt
-            if len(self._prompts) > _CACHED_PROMPTS:
-                self._prompts.popitem(last=False)
+            prompt = self._recent(self._prompts, key) or self._analyse(Audio(samples, rate))
+            with self._lock:
+                self._prompts[key] = prompt
+                if len(self._prompts) > _CACHED_PROMPTS:
+                    self._prompts.popitem(last=False)
             return prompt
 
     def primed(self, prompt: VoicePrompt) -> FlowState:
-        if state := self._cached(prompt):  # Without waiting for another voice to be primed.
+        if state := self._recent(self._primed, prompt):
             return state
         with self._priming:
-            if state := self._cached(prompt):
+            if state := self._recent(self._primed, prompt):
                 return state
             self._make_room(self._flow.cache_bytes(len(prompt.mel)))
             # One noise for all, as requests with any seed share the result.
@@ -95,11 +109,11 @@ class Voices:
                 self._primed[prompt] = state
             return state
 
-    def _cached(self, prompt: VoicePrompt) -> FlowState | None:
+    def _recent(self, cache: OrderedDict[_Key, _Value], key: _Key) -> _Value | None:
         with self._lock:
-            if prompt in self._primed:
-                self._primed.move_to_end(prompt)
-            return self._primed.get(prompt)
+            if key in cache:
+                cache.move_to_end(key)
+            return cache.get(key)
 
     def _make_room(self, needed: int) -> None:
         with self._lock:
