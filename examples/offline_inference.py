@@ -4,6 +4,7 @@ python examples/offline_inference.py -q use_image -i photo.jpg
 """
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,8 @@ def build_prompts(args: argparse.Namespace) -> list[dict[str, Any]]:
     parts = [media_part(name, args) for name in media]
     questions = [question] * args.num_prompts
     if args.txt_prompts:
-        lines = args.txt_prompts.read_text(encoding="utf-8-sig").splitlines()
+        saved = args.txt_prompts.read_bytes()
+        lines = saved.decode(json.detect_encoding(saved)).splitlines()  # UTF-8, -16 or -32.
         questions = [line.strip() for line in lines if line.strip()]
     return [
         {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]}
@@ -88,5 +90,5 @@ def parse_args() -> argparse.Namespace:
 if __name__ == "__main__":
     try:
         main(parse_args())
-    except (ConfigError, InputError, OSError) as error:
+    except (ConfigError, InputError, OSError, UnicodeError) as error:
         raise SystemExit(f"error: {error}") from None

@@ -21,7 +21,7 @@ OUTPUT_TYPES = ("text", "audio")
 HEAR_VIDEOS = "use_audio_in_video"
 
 _FORMS = ("messages", "prompt", "prompt_token_ids")
-_KEYS = (*_FORMS, "multi_modal_data", "mm_processor_kwargs", "modalities", "voice")
+PROMPT_KEYS = (*_FORMS, "multi_modal_data", "mm_processor_kwargs", "modalities", "voice")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PART_TYPES = ("text", *MEDIA_KINDS, "image_url", "audio_url", "video_url", "input_audio")
 
@@ -60,8 +60,8 @@ def parse_prompt(given: Any) -> ParsedPrompt:
         raise InputError(f"a prompt is a string or a dict, not {type(given).__name__}")
     values = {key: value for key, value in given.items() if value is not None}
     for key in values:
-        if key not in _KEYS:
-            raise InputError(f"unknown key '{key}'; {suggest(key, _KEYS)}")
+        if key not in PROMPT_KEYS:
+            raise InputError(f"unknown key '{key}'; {suggest(key, PROMPT_KEYS)}")
     if sum(form in values for form in _FORMS) != 1:
         raise InputError("give exactly one of 'messages', 'prompt' and 'prompt_token_ids'")
     media = _media_by_kind(_mapping(values, "multi_modal_data"))

@@ -56,6 +56,19 @@ def test_a_global_dtype_reaches_only_the_stages_that_have_one():
     assert [stage.settings["cpu"].get("dtype") for stage in stages] == ["float16", None, None]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("card", ["0", '"0"'])
+def test_a_file_as_people_save_it(tmp_path, encoding, card):
+    lines = ["# café", "base_config: vlm_voice", "", "stages:", f"  - stage_id: {card}"]
+    lines += [f"    devices: {card}", "    kv_cache_memory_bytes: 2e9"]
+    lines += ["    default_sampling_params: {temperature: 1e-3, stop: né, extra_args: {x: 1E+2}}"]
+    (tmp_path / "a.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    stage = load_deploy_config(tmp_path / "a.yaml").stages[0]
+    sampling = stage.default_sampling_params
+    assert (stage.devices, stage.settings["cpu"]["kv_cache_memory_bytes"]) == ([0], 2 * 10**9)
+    assert (sampling.temperature, sampling.stop, sampling.extra_args) == (0.001, ["né"], {"x": 100})
+
+
 def test_paths_are_relative_to_their_file(write_yaml, tmp_path):
     path = write_yaml(BASE + "voice: ./voices/a.onnx\nmodel: ../ckpt", "sub/vlm_voice.yaml")
     stages = load_deploy_config(path).stages
@@ -114,6 +127,8 @@ def test_a_users_stage_may_lie_beside_the_file(write_yaml):
         (BASE + "stages: [{stage_id: 1, final_output_type: text}]", ": two stages have the final"),
         (BASE + "stages: [{stage_id: 4}]", ": stage_id must count up"),
         (BASE + "stages: [{name: x}]", ": entry 0 of stages needs a 'stage_id'"),
+        (BASE + "stages:\n\t- {}", ": YAML allows no tab here; use spaces, at line 3"),
+        (BASE + "dtype:\xa0auto\nvoice: x", ": .*no-break spaces"),
         (BASE + "dtype: auto\ndtype: half", ": duplicate key 'dtype'.*line 3"),
         (BASE + "version: 2", ": version: "),
         ("stages: [", ": .*line 1"),

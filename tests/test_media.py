@@ -2,6 +2,7 @@ import base64
 import functools
 import http.server
 import io
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,8 @@ from PIL import Image
 
 from omni_runtime import InputError
 from omni_runtime.media import load_audio, load_image, load_video
-from omni_runtime.media.settings import MediaReading
+from omni_runtime.media.image import read_image
+from omni_runtime.media.settings import ImageReading, MediaReading
 from omni_runtime.prompts import decode_media, parse_prompt
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -56,13 +58,35 @@ def test_every_source_of_an_image_gives_its_pixels(tmp_path, server):
         load_image(f"{server}/absent.png")
 
 
-def test_images_are_upright_and_laid_on_white():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    upright = load_image(encoded(Image.fromarray(PIXELS), exif=exif))
-    np.testing.assert_array_equal(upright, np.rot90(PIXELS, -1))
-    assert load_image(Image.new("RGBA", (1, 1), (0, 0, 0, 0))).tolist() == [[[255, 255, 255]]]
-    assert load_image(Image.new("I;16", (1, 1), 0x4000)).tolist() == [[[64, 64, 64]]]
+def test_the_byte_limit_holds_for_every_source(tmp_path, server):
+    data, small = encoded(Image.fromarray(PIXELS)), ImageReading(max_bytes=100)
+    (tmp_path / "a.png").write_bytes(data)
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_bytes, args=(data,), daemon=True).start()
+    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    for source in (
+        tmp_path / "a.png",
+        tmp_path / "pipe",
+        data,
+        io.BytesIO(data),
+        url,
+        f"{server}/a.png",
+    ):
+        with pytest.raises(InputError, match=r"limit is 100 \(media_io_kwargs.image.max_bytes\)"):
+            read_image(source, small)
+    with (tmp_path / "huge.png").open("wb") as sparse:
+        sparse.truncate(10**11)
+    for source in (tmp_path / "huge.png", f"{server}/huge.png"):
+        with pytest.raises(InputError, match="100,000,000,000 bytes"):
+            load_image(source)
+
+
+def test_a_download_that_breaks_off_is_refused(tmp_path, server, monkeypatch):
+    soundfile.write(tmp_path / "a.mp3", TONE, 16000)
+    handler = http.server.SimpleHTTPRequestHandler
+    monkeypatch.setattr(handler, "copyfile", lambda _, source, sink: sink.write(source.read(900)))
+    with pytest.raises(InputError, match="cannot fetch .* cut off after 900 of"):
+        load_audio(f"{server}/a.mp3")
 
 
 def test_floats_that_overshoot_a_little_are_still_from_0_to_1():

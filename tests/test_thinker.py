@@ -192,6 +192,8 @@ def test_long_silence_is_cut_and_quiet_speech_is_kept():
     speech = load_audio(sample_audio()).samples
     hiss = np.random.default_rng(0).normal(0, 0.001, 20 * 16000).astype(np.float32)
     assert len(without_silence(hiss)) == 0
+    assert len(without_silence(30 * hiss)) == len(without_silence(hiss + 0.1)) == 0
+    assert len(without_silence(speech + 30 * hiss[: len(speech)])) == len(speech)
     assert len(without_silence(speech / 300)) == len(speech)
     kept = without_silence(np.concatenate([hiss, speech, hiss, speech, hiss]))
     assert 2 * len(speech) <= len(kept) <= 2 * len(speech) + 2.5 * 16000

@@ -1,6 +1,7 @@
 """The `omni-runtime` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -23,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A reply may hold what the locale cannot print.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return args.run(args)
     except (ConfigError, InputError, EngineDeadError, EngineGenerateError, OSError) as error:

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from ..api.omni import Omni
+from ..deploy.yaml_text import parse_yaml
 
 
 def positive_int(text: str) -> int:
@@ -20,7 +21,7 @@ def _override(text: str) -> tuple[str, Any]:
     if not equals:
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not '{text}'")
     try:
-        return key, yaml.safe_load(value)
+        return key, parse_yaml(value)
     except yaml.YAMLError as error:
         raise argparse.ArgumentTypeError(f"the value in '{text}' is not YAML") from error
 

@@ -12,9 +12,11 @@ import yaml
 
 import omni_deploy_configs
 
-from ..errors import ConfigError, suggest
+from ..errors import ConfigError, InputError, suggest
 from ..hub import model_file
+from ..text_files import read_lines
 from .schema import PLATFORMS
+from .yaml_text import describe, parse_yaml
 
 FILE_ONLY_KEYS = ("base_config", "stages", "platforms")
 
@@ -126,6 +128,8 @@ def _with_stages(layer: Layer, entries: Any) -> Layer:
         raise ConfigError(f"{layer.where()}: stages must be a list")
     for position, entry in enumerate(entries or []):
         stage_id = entry.get("stage_id") if isinstance(entry, dict) else None
+        if isinstance(stage_id, str) and stage_id.isdecimal():
+            stage_id = int(stage_id)
         if type(stage_id) is not int or stage_id < 0:
             raise ConfigError(
                 f"{layer.where()}: entry {position} of stages needs a 'stage_id' of 0 or more"
@@ -149,26 +153,13 @@ def _anchored(value: Any, folder: Path, key: object = None) -> Any:
     return value
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML alone would keep the last of two equal keys and say nothing."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"duplicate key '{key.value}'", key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def _read(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            content = yaml.load(file, _UniqueKeyLoader)
+        content = parse_yaml("".join(read_lines(path)))
+    except InputError as error:
+        raise ConfigError(str(error)) from error
     except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"{path}: {' '.join(str(error).split())}") from error
+        raise ConfigError(f"{path}: {describe(error)}") from error
     if not isinstance(content, dict):
         raise ConfigError(f"{path}: expected keys such as 'stages' or 'base_config' at the top")
     return content

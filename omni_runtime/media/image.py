@@ -42,7 +42,7 @@ def read_image(source: Any, settings: ImageReading) -> np.ndarray:
             return _rgb(_loaded(source))
         if is_encoded(source):
             with open_source(source, settings) as file:
-                return _decode(open_image(file), settings)
+                return _decode(Image.open(file, formats=_formats()), settings)
     except InputError:
         raise
     except UnidentifiedImageError as error:
@@ -58,9 +58,12 @@ def read_image(source: Any, settings: ImageReading) -> np.ndarray:
     return _rgb(_from_array(array))
 
 
-def open_image(file: BinaryIO) -> Image.Image:
-    """It reads the header alone."""
-    return Image.open(file, formats=_formats())
+def is_animated(file: BinaryIO) -> bool | None:
+    """Whether it is a GIF with several frames. None if it is not an image."""
+    with suppress(Image.DecompressionBombError, *_DECODING_ERRORS):
+        image: Any = Image.open(file, formats=_formats())
+        return image.format == "GIF" and image.is_animated
+    return None
 
 
 @functools.cache

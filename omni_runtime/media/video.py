@@ -129,11 +129,13 @@ def _survey(file: BinaryIO, settings: VideoReading) -> tuple[Packets | None, np.
         frame_time = 1 / float(track.average_rate or _USUAL_FRAME_RATE)
         rows = [(p.pts, p.is_keyframe, not p.is_discard) for p in container.demux(track) if p.size]
         tick = float(track.time_base)
+        # AVI has no stamps. FFmpeg's guesses are wrong where frames are stored out of order.
+        guessed = container.format.name == "avi" and track.codec_context.has_b_frames
     stamps = [stamp for stamp, _, is_shown in rows if is_shown]
     if not stamps:
         raise InputError("the video has no frames")
     packets, times = None, np.arange(len(stamps)) * frame_time
-    if all(row[0] is not None for row in rows) and len(set(stamps)) == len(stamps):
+    if not guessed and all(row[0] is not None for row in rows) and len(set(stamps)) == len(stamps):
         packets, times = Packets(*map(np.array, zip(*rows, strict=True))), np.sort(stamps)
         times = (times - times[0]) * tick
     duration = float(times[-1] + (times[-1] - times[-2] if len(times) > 1 else frame_time))

@@ -24,7 +24,8 @@ DEFAULT_VOICE = "HT_ref_audio"
 _MIN_SECONDS = 0.5
 _SILENT_BELOW = 1e-4
 _CACHED_PROMPTS = 128  # About 100 KB each.
-_Key, _Value = TypeVar("_Key"), TypeVar("_Value")
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 def find_clip(voice: str | Audio, model: str | None) -> Audio:

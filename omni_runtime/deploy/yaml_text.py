@@ -1,0 +1,43 @@
+"""YAML as people expect it to be read."""
+
+import re
+from typing import Any
+
+import yaml
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML alone would keep the last of two equal keys and say nothing."""
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"duplicate key '{key.value}'", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# PyYAML follows YAML 1.1, in which 1e-3 and 2e9 are strings.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+)
+
+
+def parse_yaml(text: str) -> Any:
+    return yaml.load(text, _Loader)
+
+
+def describe(error: Exception) -> str:
+    """In one line."""
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return " ".join(str(error).split())
+    mark, problem = error.problem_mark, error.problem or ""
+    if r"'\t'" in problem:
+        problem = "YAML allows no tab here; use spaces"
+    hidden = "\N{NO-BREAK SPACE}" in (mark.buffer or "")
+    hint = "; the file has no-break spaces, which YAML does not count as spaces" * hidden
+    return f"{problem}, at line {mark.line + 1}, column {mark.column + 1}{hint}"

@@ -1,0 +1,109 @@
+"""A job's rows, read lazily from a text file, a JSON Lines file or a folder of media."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..media.kinds import kind_of
+from ..text_files import read_lines
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
+_SUFFIXES = {
+    "image": "jpg jpeg png webp gif tif tiff bmp heic heif avif",
+    "audio": "wav flac mp3 ogg oga opus m4a aac",
+    "video": "mp4 m4v mov webm mkv avi",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    place: str
+    """Where a person finds it, such as "line 7"."""
+    fields: dict[str, Any]
+    """As in a JSON Lines file, but for the id."""
+    error: str | None = None
+
+
+def file_rows(path: Path) -> Iterator[Row]:
+    """A row without an id gets its number among the rows."""
+    if not path.is_file():
+        raise InputError(f"--input: '{path}' is not a regular file or a folder")
+    if path.suffix.lower() in _TABLE_SUFFIXES:
+        raise InputError(f"--input: '{path}' is a table; save it as text or as JSON Lines")
+    lines = ((number, line.strip()) for number, line in enumerate(read_lines(path), 1))
+    is_json = False
+    for count, (number, line) in enumerate((entry for entry in lines if entry[1]), 1):
+        if count == 1:
+            is_json = _is_json_lines(path, line)
+        row = Row(f"{count:06d}", f"line {number}", {"text": line})
+        yield _json_row(row, line) if is_json else row
+
+
+def _is_json_lines(path: Path, first_line: str) -> bool:
+    if path.suffix.lower() in _JSON_SUFFIXES:
+        if first_line == "{" or first_line.startswith("["):
+            raise InputError(f"{path} is one JSON document; write one request on each line instead")
+        return True
+    return first_line.startswith('{"') and first_line.endswith("}")
+
+
+def _json_row(row: Row, line: str) -> Row:
+    try:
+        fields = json.loads(line, object_pairs_hook=_without_duplicates)
+    except (ValueError, RecursionError) as error:
+        cause = (
+            f"{error.msg} at column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
+        return Row(row.id, row.place, {}, f"it is not valid JSON: {cause}")
+    if isinstance(fields, str):
+        return Row(row.id, row.place, {"text": fields})
+    if not isinstance(fields, dict):
+        return Row(row.id, row.place, {}, "it must be a JSON object or a string")
+    given = fields.pop("id", None)
+    if given is not None and (type(given) not in (str, int) or given == ""):
+        return Row(row.id, row.place, {}, f"'id' must be a string or a whole number, not {given!r}")
+    return Row(row.id if given is None else str(given), row.place, fields)
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"duplicate key '{key}'")
+        fields[key] = value
+    return fields
+
+
+def folder_rows(folder: Path, question: str, output_dir: Path) -> Iterator[Row]:
+    """One for each media file, in subfolders too. Its id is its path in the folder."""
+
+    def fail(error: OSError) -> None:
+        raise InputError(f"--input: cannot list '{error.filename}': {error.strerror}")
+
+    output_dir = output_dir.resolve()
+    if folder.resolve() == output_dir:
+        raise InputError("--output-dir must not be the folder that is read")
+    for parent, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = sorted(
+            name
+            for name in folders
+            if name[0] != "." and Path(parent, name).resolve() != output_dir
+        )
+        for path in (Path(parent, name) for name in sorted(names) if name[0] != "."):
+            name = path.relative_to(folder).as_posix()
+            # A broken file is read as what its name says, so that it fails with its own cause.
+            if kind := (path.is_file() and kind_of(path)) or _kind_by_name(path):
+                yield Row(name, name, {"text": question, kind: f"./{name}"})
+
+
+def _kind_by_name(path: Path) -> str | None:
+    suffix = path.suffix[1:].lower()
+    return next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes.split()), None)
