@@ -34,6 +34,8 @@ class SmolVLM(Family):
     def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
         config = AutoConfig.from_pretrained(folder)
         self._processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        # Its own version would copy to planar channels, which torch resizes three times slower.
+        self._processor.image_processor.process_image = lambda image, **_: image
         self.tokenizer = self._processor.tokenizer.backend_tokenizer
         self._image_token_id = config.image_token_id
         self.eos_token_ids = stored_eos_token_ids(folder)
