@@ -1,7 +1,7 @@
-# A vision-language model with Whisper for ears and a Piper voice.
+# A vision-language or text model with Whisper for ears and a Piper voice.
 version: 1
 model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
-model_types: [smolvlm]
+model_types: [idefics3, llama, llava_onevision, mllama, qwen2, qwen2_5_vl, qwen2_vl, qwen3, smolvlm]
 
 # Both halves of the voice read this key.
 voice: en_US-ljspeech-medium
@@ -38,5 +38,6 @@ platforms:
       - stage_id: 0
         # A long prompt is read in slices short enough not to interrupt live speech.
         max_num_batched_tokens: 256
-        # One tile per image; splitting a photo makes 13, and each takes seconds.
+        # For the models that have this key: one tile per image;
+        # splitting a photo makes 13, and each takes seconds.
         mm_processor_kwargs: {do_image_splitting: false}

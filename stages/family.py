@@ -1,4 +1,4 @@
-"""What the thinker needs to know of one family of vision-language models."""
+"""What the thinker needs to know of one family of models."""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer
 
+import omni_deploy_configs
 from omni_runtime.engine.decoder import Decoder
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.weights import Weights
@@ -19,7 +21,19 @@ from omni_runtime.prompts import HEAR_VIDEOS
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
 # By `model_type`. Strings, so that only the chosen family is imported.
-_FAMILIES = {"smolvlm": "smolvlm:SmolVLM"}
+_FAMILIES = {
+    "idefics3": "families.idefics3:Idefics3",
+    "llava_onevision": "families.llava_onevision:LlavaOneVision",
+    "mllama": "families.mllama:Mllama",
+    "qwen2_5_omni": "qwen2_5_omni.family:QwenOmni",
+    "smolvlm": "families.smolvlm:SmolVLM",
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "families.qwen2_vl:Qwen2VL"),
+    **dict.fromkeys(("llama", "qwen2", "qwen3"), "families.text:TextModel"),
+}
+
+
+class Rendered(Prompt):
+    """Its text came from the chat template."""
 
 
 class MediaItem:
@@ -32,7 +46,7 @@ class MediaItem:
         """What replaces its marker, with `num_rows` placeholder tokens."""
         self.num_rows, self.num_pieces = num_rows, len(pending)
         self.pending = list(pending)
-        """Each encodes one piece, such as a tile, to the rows of a run of placeholders."""
+        """Each encodes one piece, such as a tile, to the rows of its next placeholders."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +70,20 @@ class HandOver(ABC):
 
 
 class Family(ABC):
-    markers: ClassVar[dict[str, str]]
+    files: ClassVar[tuple[str, ...]] = ()
+    """Any that it needs besides the configs, the tokenizer and the weights."""
+    prefixes: ClassVar[tuple[str, ...]] = ("",)
+    """Of its tensors' stored names."""
+    renames: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """From the names that published checkpoints have to those of transformers' modules."""
+
+    markers: dict[str, str]
     """What stands for an item in a verbatim prompt. Without "audio", clips are transcribed."""
-    chat_markers: ClassVar[tuple[str, ...]]
+    chat_markers: tuple[str, ...]
     """A bare string that holds one of these is already in the chat format."""
-    processor_keys: ClassVar[tuple[str, ...]]
+    processor_keys: ClassVar[tuple[str, ...]] = ()
     """The valid `mm_processor_kwargs`."""
-    item_keys: ClassVar[dict[str, tuple[str, ...]]]
+    item_keys: ClassVar[dict[str, tuple[str, ...]]] = {}
     """By kind, those of them on which an item's rows depend."""
 
     decoder: Decoder
@@ -79,13 +100,30 @@ class Family(ABC):
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
         """Apply the chat template, ending where the assistant's reply begins."""
 
-    @abstractmethod
+    def item_options(self, kind: str, prompt: Prompt) -> dict[str, Any]:
+        """All that an item's rows depend on, besides its content."""
+        keys = self.item_keys.get(kind, ())
+        return {key: value for key, value in prompt.processor_kwargs.items() if key in keys}
+
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
         """Resize or cut one item, without running a model. The result is cached."""
+        raise InputError(f"this model takes no {kind}")
 
     @abstractmethod
     def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
         """Tokenise verbatim text or token ids, making room for the items."""
+
+    def attach(
+        self, sequence: Sequence, model_input: ModelInput, rows: list[list[torch.Tensor]]
+    ) -> None:
+        """Give the sequence each item's encoded pieces, in place of its placeholders."""
+        for (_, slots), pieces in zip(model_input.placed, rows, strict=True):
+            unfilled = np.array(slots)
+            for piece in filter(len, pieces):
+                own, unfilled = np.split(unfilled, [len(piece)])
+                starts = [0, *(np.flatnonzero(np.diff(own) > 1) + 1).tolist()]
+                runs = zip(own[starts].tolist(), piece.tensor_split(starts[1:]), strict=True)
+                sequence.embeddings += runs
 
     def tokenise(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # Unlike `encode`, this lets the step thread run meanwhile.
@@ -112,8 +150,10 @@ def stored_eos_token_ids(folder: Path) -> frozenset[int]:
     return frozenset()
 
 
-def find_family(model_type: str) -> type[Family]:
-    if model_type not in _FAMILIES:
+def find_family(config: dict[str, Any]) -> type[Family]:
+    if advice := omni_deploy_configs.refusal(config):
+        raise ConfigError(advice)
+    if (model_type := str(config.get("model_type"))) not in _FAMILIES:
         raise ConfigError(
             f"the thinker does not support the model_type '{model_type}', "
             f"only {', '.join(sorted(_FAMILIES))}"

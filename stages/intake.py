@@ -4,8 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Audio
@@ -38,7 +36,7 @@ class Intake:
                 raise InputError("the request was aborted")
 
         self._engine.check_sampling(request.sampling)
-        self._engine.check_token_ids("the prompt", prompt.token_ids or [])
+        self._engine.check_token_ids("the prompt", prompt.token_ids or [], is_input=True)
         banned = self._banned_phrases(request.sampling.bad_words)
         read = partial(self._reader.verbatim, prompt, request.has_consumer)
         unheard = read(lambda _: "")
@@ -47,31 +45,25 @@ class Intake:
         if self._reader.needs_transcripts(prompt):
             model_input = self._assemble(read(partial(self._transcribe, check_wanted)), entries)
         by_item = {entry.item: entry for of_kind in entries.values() for entry in of_kind}
-        embeddings: list[tuple[int, torch.Tensor]] = []
-        for item, slots in model_input.placed:
-            filled = 0
-            for rows in self._cache.encode(by_item[item], check_wanted):
-                embeddings.append((slots[filled], rows))
-                filled += len(rows)
-        return Sequence(
+        rows = [self._cache.encode(by_item[item], check_wanted) for item, _ in model_input.placed]
+        sequence = Sequence(
             request.request_id,
             request.sampling,
             list(model_input.token_ids),
-            embeddings,
-            self._family.eos_token_ids,
-            banned,
-            self._family.text_end_token_ids,
+            eos_token_ids=self._family.eos_token_ids,
+            banned_phrases=banned,
+            closing_token_ids=self._family.text_end_token_ids,
         )
+        self._family.attach(sequence, model_input, rows)
+        return sequence
 
     def _prepare_items(self, prompt: Prompt) -> dict[str, list[Entry]]:
         entries: dict[str, list[Entry]] = {kind: [] for kind in self._family.markers}
         num_rows = 0
         for kind in entries:
-            keys = self._family.item_keys.get(kind, ())
-            options = {key: value for key, value in prompt.processor_kwargs.items() if key in keys}
             for index, content in enumerate(prompt.media.get(kind, ())):
                 try:
-                    entries[kind].append(self._prepare_item(kind, content, options))
+                    entries[kind].append(self._prepare_item(kind, content, prompt))
                 except InputError as error:
                     raise InputError(f"{kind} {index}: {error}") from error
                 num_rows += entries[kind][-1].item.num_rows
@@ -82,7 +74,8 @@ class Intake:
                     )
         return entries
 
-    def _prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> Entry:
+    def _prepare_item(self, kind: str, content: Any, prompt: Prompt) -> Entry:
+        options = self._family.item_options(kind, prompt)
         make = partial(self._family.prepare_item, kind, content, options)
         return self._cache.prepare(content_key(content, kind, options), make)
 
@@ -112,5 +105,6 @@ class Intake:
             bare, spaced = (self._family.tokenise(lead + word.strip()) for lead in ("", " "))
             if not bare:
                 raise InputError(f"bad_words holds {word!r}, which has no tokens")
+            self._engine.check_token_ids("bad_words", bare)
             phrases += [bare, spaced]
         return phrases

@@ -8,7 +8,7 @@ from typing import Any
 from omni_runtime.media import Audio
 from omni_runtime.stage import InputError, Prompt
 
-from .family import Family
+from .family import Family, Rendered
 from .text_guard import TextGuard
 
 _AUDIO_MARKER = "<audio>"
@@ -38,6 +38,10 @@ class PromptReader:
     def verbatim(self, prompt: Prompt, spoken: bool, transcribe: Callable[[Audio], str]) -> Prompt:
         """A prompt with `text` or `token_ids`, and a marker for each item that the model takes."""
         self._family.check_options(prompt.processor_kwargs)
+        if unseen := sorted(prompt.media.keys() - self._markers.keys()):
+            raise InputError(
+                f"this model takes no {unseen[0]}, only text and {', '.join(self._markers)}"
+            )
         if prompt.token_ids is not None:
             if self.needs_transcripts(prompt):
                 raise InputError("this model hears through a transcript, so audio needs text input")
@@ -49,13 +53,15 @@ class PromptReader:
         text, messages = prompt.text or "", prompt.messages
         if prompt.bare and not any(marker in text for marker in self._family.chat_markers):
             messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
-        if messages is not None:
-            messages = [self._message(message, heard) for message in messages]
-            text = self._family.render(messages, prompt.processor_kwargs, spoken)
-        else:
-            self._check_markers(text, prompt)
-            text = self._with_transcripts(text, heard)
-        return replace(prompt, text=text, messages=None, bare=False)
+        if messages is None:
+            self._check_markers(
+                text, prompt, self._markers, "Write one marker per item, or pass 'messages'"
+            )
+            return replace(prompt, text=self._with_transcripts(text, heard), bare=False)
+        messages = [self._message(message, heard) for message in messages]
+        text = self._family.render(messages, prompt.processor_kwargs, spoken)
+        self._check_markers(text, prompt, self._family.markers, "The chat template left one out")
+        return Rendered(text=text, media=prompt.media, processor_kwargs=prompt.processor_kwargs)
 
     def _with_transcripts(self, text: str, heard: _Heard) -> str:
         kinds = {marker: kind for kind, marker in self._markers.items() if kind in heard}
@@ -86,11 +92,11 @@ class PromptReader:
     def _quoted(self, transcript: str) -> str:
         return self._template.replace("{transcript}", self._guard.protect(transcript))
 
-    def _check_markers(self, text: str, prompt: Prompt) -> None:
-        for kind, marker in self._markers.items():
+    def _check_markers(self, text: str, prompt: Prompt, markers: dict[str, str], hint: str) -> None:
+        for kind, marker in markers.items():
             marked, given = text.count(marker), len(prompt.media.get(kind, ()))
             if marked != given:
                 raise InputError(
                     f"the text has {marked} {marker} marker(s), but {given} {kind} item(s) were "
-                    "given. Write one marker per item, or pass 'messages'"
+                    f"given. {hint}"
                 )

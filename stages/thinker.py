@@ -10,7 +10,7 @@ from omni_runtime.engine.checkpoint import open_weights
 from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
-from omni_runtime.hub import model_folder, read_json
+from omni_runtime.hub import model_file, model_folder, read_json
 from omni_runtime.stage import (
     Chunk,
     ConfigError,
@@ -68,6 +68,13 @@ class Thinker(Stage):
             Transcriber(settings.asr_model, settings.asr_language, context),
             MediaCache(settings.media_cache_bytes, context),
         )
+        # The bundled file serves every family, and sets this key for those that have it.
+        inapplicable = {"do_image_splitting"} - {*self._family.processor_keys}
+        self._default_options = {
+            key: value
+            for key, value in settings.mm_processor_kwargs.items()
+            if key not in inapplicable
+        }
         self._replies: dict[str, Reply] = {}
         try:
             self._warm_up()
@@ -75,17 +82,17 @@ class Thinker(Stage):
             raise ConfigError(str(error)) from error
 
     def load_family(self, model: str, device: torch.device) -> Family:
-        folder = model_folder(model, _CONFIG_FILES)
-        family_class = find_family(read_json(folder / "config.json").get("model_type", ""))
-        weights = open_weights(model, self.settings.load_format)
-        return family_class(folder, weights, self.settings.dtype, device)
+        family_class = find_family(read_json(model_file(model, "config.json")))
+        folder = model_folder(model, [*_CONFIG_FILES, *family_class.files])
+        load_format = self.settings.load_format
+        weights = open_weights(model, load_format, family_class.prefixes, family_class.renames)
+        family = family_class(folder, weights, self.settings.dtype, device)
+        weights.check_all_read()
+        return family
 
     def _warm_up(self) -> None:
         """Compile the chat template and the first kernels now, not in a user's first request."""
-        self._family.render(
-            [{"role": "user", "content": [{"type": "text", "text": ""}]}], {}, False
-        )
-        request = Request("warm-up", SamplingParams(max_tokens=2), Prompt(token_ids=[0]))
+        request = Request("warm-up", SamplingParams(max_tokens=2), Prompt(text="Hi", bare=True))
         self.add(request, self.prepare(request))
         while self.has_work():
             self.step()
@@ -93,7 +100,7 @@ class Thinker(Stage):
     def prepare(self, request: Request) -> Sequence:
         if request.prompt is None:
             raise ConfigError("the thinker must be stage 0")
-        options = self.settings.mm_processor_kwargs | request.prompt.processor_kwargs
+        options = self._default_options | request.prompt.processor_kwargs
         return self._intake.sequence(request, replace(request.prompt, processor_kwargs=options))
 
     def add(self, request: Request, prepared: Sequence) -> None:

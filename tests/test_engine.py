@@ -10,11 +10,12 @@ from tiny_models import TEXT_SIZES, randomise
 
 from omni_runtime import ConfigError, InputError, SamplingParams
 from omni_runtime.engine.checkpoint import Checkpoint
-from omni_runtime.engine.decoder import Decoder, DecoderConfig
+from omni_runtime.engine.decoder import Decoder
 from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.memory import spare_bytes
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
+from omni_stages.families.text_config import decoder_config
 
 CPU = torch.device("cpu")
 LLAMA3_ROPE = {
@@ -48,9 +49,7 @@ def make_config(family, **options):
 
 def load(folder, config, dtype=torch.float32, device=CPU):
     head = None if config.tie_word_embeddings else "lm_head.weight"
-    return Decoder(
-        DecoderConfig.from_transformers(config), Checkpoint(str(folder)), dtype, device, head=head
-    )
+    return Decoder(decoder_config(config), Checkpoint(str(folder)), dtype, device, head=head)
 
 
 def build(folder, family, options):
@@ -283,4 +282,4 @@ def test_auto_dtype_is_float32_on_a_cpu_where_it_fits(tmp_path, monkeypatch):
 )
 def test_a_feature_that_the_decoder_lacks_is_an_error(family, options, message):
     with pytest.raises(ConfigError, match=message):
-        DecoderConfig.from_transformers(make_config(family, **options))
+        decoder_config(make_config(family, **options))

@@ -16,7 +16,7 @@ SHIPPED = {
 
 
 def test_the_runtime_names_no_model():
-    models = re.compile("minicpm|smolvlm|piper|whisper|llava|mllama|idefics", re.IGNORECASE)
+    models = re.compile("minicpm|smolvlm|piper|whisper|llava|llama|idefics|qwen", re.IGNORECASE)
     sources = (ROOT / "omni_runtime").rglob("*.py")
     assert [path.name for path in sources if models.search(path.read_text(encoding="utf-8"))] == []
 

@@ -16,10 +16,11 @@ from transformers import AutoProcessor
 from omni_runtime import InputError, Omni, SamplingParams
 from omni_runtime.media import Video
 from omni_runtime.stage import StageContext
+from omni_stages.families.idefics3 import Idefics3
+from omni_stages.families.modules import normalised
 from omni_stages.family import MediaItem
 from omni_stages.media_cache import MediaCache, content_key
 from omni_stages.minicpmo.encoders import Encoders
-from omni_stages.smolvlm import SmolVLM, normalised
 from omni_stages.thinker import Thinker
 from omni_stages.whisper import Transcriber
 
@@ -55,7 +56,7 @@ def runs(monkeypatch):
     def count(owner, name, original):
         monkeypatch.setattr(owner, name, lambda *args: calls.append(name) or original(*args))
 
-    for owner, name in ((SmolVLM, "_encode"), (Encoders, "see"), (Encoders, "hear")):
+    for owner, name in ((Idefics3, "_encode"), (Encoders, "see"), (Encoders, "hear")):
         count(owner, name, getattr(owner, name))
     count(Transcriber, "_recognise", lambda _, samples, __: f"{len(samples)} samples")
     return calls
@@ -196,14 +197,14 @@ def test_a_videos_sound_is_heard_on_request(request, omni, family, runs):
 
 
 def test_a_long_encoding_shares_the_thinker_and_stops_on_abort(tiny_vlm, monkeypatch):
-    allowed, encoded, original = threading.Semaphore(0), [], SmolVLM._encode
+    allowed, encoded, original = threading.Semaphore(0), [], Idefics3._encode
 
     def gated(family, processor, tile):
         encoded.append(int(tile.max()))
         allowed.acquire(timeout=60)
         return original(family, processor, tile)
 
-    monkeypatch.setattr(SmolVLM, "_encode", gated)
+    monkeypatch.setattr(Idefics3, "_encode", gated)
     video, image = np.full((20, 8, 8, 3), 10, np.uint8), np.full((8, 8, 3), 99, np.uint8)
     with (
         Omni(tiny_vlm, executor="inline", output_modalities=["text"]) as omni,

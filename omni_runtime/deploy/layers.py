@@ -1,6 +1,5 @@
 """Deploy files and keywords, read into layers of raw values, weakest first."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ import yaml
 import omni_deploy_configs
 
 from ..errors import ConfigError, InputError, suggest
-from ..hub import model_file
+from ..hub import model_file, read_json
 from ..text_files import read_lines
 from .schema import PLATFORMS
 from .yaml_text import describe, parse_yaml
@@ -53,10 +52,11 @@ def find_deploy_file(given: str | os.PathLike[str] | None, model: str | None) ->
         if keys.get("model") == model:  # Known without a download, which dummy weights rely on.
             return path
     config_file = model_file(model, "config.json")
-    try:
-        model_type = json.loads(config_file.read_bytes())["model_type"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ConfigError(f"cannot read a model_type from {config_file}: {error!r}") from error
+    config = read_json(config_file)
+    if advice := omni_deploy_configs.refusal(config):
+        raise ConfigError(f"'{model}': {advice}")
+    if not isinstance(model_type := config.get("model_type"), str):
+        raise ConfigError(f"cannot read a model_type from {config_file}")
     by_type = {name: path for path, keys in choosable.items() for name in keys["model_types"]}
     if model_type not in by_type:
         raise ConfigError(

@@ -1,6 +1,7 @@
 """A safetensors checkpoint, from the hub or a folder."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,43 +14,72 @@ from ..hub import model_folder, read_json
 from .weights import RandomWeights, Weights, check_shape
 
 _INDEX, _ONLY_SHARD = "model.safetensors.index.json", "model.safetensors"
+# Older checkpoints store these tables, which follow from the config.
+_COMPUTED = re.compile(r"\.(inv_freq|position_ids)$")
 _FLOAT_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
-def open_weights(model: str, load_format: str, prefixes: tuple[str, ...] = ("",)) -> Weights:
-    return RandomWeights() if load_format == "dummy" else Checkpoint(model, prefixes)
+Renames = Sequence[tuple[str, str]]
+"""Patterns and replacements, applied in turn to each stored name."""
+
+
+def open_weights(
+    model: str, load_format: str, prefixes: tuple[str, ...] = ("",), renames: Renames = ()
+) -> Weights:
+    return RandomWeights() if load_format == "dummy" else Checkpoint(model, prefixes, renames)
 
 
 class Checkpoint(Weights):
-    """Only the shards that hold a tensor under one of `prefixes` are downloaded and opened."""
+    """The tensors under `prefixes`. Only the shards that hold one are downloaded and opened."""
 
-    def __init__(self, model: str, prefixes: tuple[str, ...] = ("",)) -> None:
+    def __init__(
+        self, model: str, prefixes: tuple[str, ...] = ("",), renames: Renames = ()
+    ) -> None:
         self._folder, shards = model_folder(model, [_INDEX, _ONLY_SHARD]), [_ONLY_SHARD]
         if (self._folder / _INDEX).exists():
             places = read_json(self._folder / _INDEX).get("weight_map", {})
             shards = sorted({shard for name, shard in places.items() if name.startswith(prefixes)})
             self._folder = model_folder(model, [_INDEX, *shards])
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         sizes: Counter[torch.dtype] = Counter()
         for path in (self._folder / shard for shard in shards):
             try:
                 with safe_open(path, "pt") as shard:
-                    for name in shard.keys():  # noqa: SIM118 (not a dict)
-                        self._files[name] = path
+                    for name in (key for key in shard.keys() if key.startswith(prefixes)):  # noqa: SIM118
+                        self._places[_renamed(name, renames)] = path, name
                         header = shard.get_slice(name)
                         if dtype := _FLOAT_DTYPES.get(header.get_dtype()):
                             sizes[dtype] += math.prod(header.get_shape())
             except (OSError, SafetensorError) as error:
                 raise ConfigError(f"cannot read the weights in {path}: {error}") from error
         self.stored_dtype = max(_FLOAT_DTYPES.values(), key=sizes.__getitem__)
+        self._unread = {name for name in self._places if not _COMPUTED.search(name)}
+
+    def has(self, name: str) -> bool:
+        return name in self._places
+
+    def check_all_read(self) -> None:
+        if names := sorted(self._places[name][1] for name in self._unread):
+            raise ConfigError(
+                f"the checkpoint in {self._folder} has {len(names)} tensor(s) that its config "
+                f"gives no use for, such as {', '.join(map(repr, names[:3]))}"
+            )
 
     def _read(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        if name not in self._files:
+        if name not in self._places:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor '{name}'")
+        self._unread.discard(name)
+        path, stored = self._places[name]
         # Opened for each tensor and copied out, so that the file's pages do not stay mapped.
-        with safe_open(self._files[name], "pt") as shard:
-            tensor = shard.get_tensor(name)
-            check_shape(name, self._files[name], tensor.shape, shape)
+        with safe_open(path, "pt") as shard:
+            tensor = shard.get_tensor(stored)
+            check_shape(stored, path, tensor.shape, shape)
             return tensor.to(device, dtype, copy=True)
+
+
+def _renamed(name: str, renames: Renames) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name

@@ -8,6 +8,7 @@ import torch
 from ..errors import ConfigError, InputError
 from ..stage import Logprob, SamplingParams
 from .attention import PagedAttention, packing_order
+from .cross_attention import plan_cross_attention
 from .decoder import Decoder
 from .memory import spare_bytes
 from .sampler import LogitShaper, sample, shape_logits, top_logprobs
@@ -45,7 +46,9 @@ class Engine:
         config = decoder.config
         context = min(settings.max_model_len or config.context_length, config.context_length)
         page_shape = (settings.page_size, 2 * config.num_kv_heads, config.head_dim)
-        page_bytes = config.num_layers * torch.Size(page_shape).numel() * decoder.dtype.itemsize
+        page_bytes = (
+            config.num_cached_layers * torch.Size(page_shape).numel() * decoder.dtype.itemsize
+        )
         budget = settings.kv_cache_memory_bytes or spare_bytes(
             decoder.device, gpu_memory_utilization, decoder.weights.bytes_read
         )
@@ -62,7 +65,9 @@ class Engine:
         if self.max_model_len < context:
             logger.warning("The KV cache limits the context to %d tokens", self.max_model_len)
         self._cache = torch.empty(
-            (config.num_layers, num_pages, *page_shape), dtype=decoder.dtype, device=decoder.device
+            (config.num_cached_layers, num_pages, *page_shape),
+            dtype=decoder.dtype,
+            device=decoder.device,
         )
         self.scheduler = Scheduler(
             num_pages, settings.page_size, settings.max_num_seqs, settings.max_num_batched_tokens
@@ -76,8 +81,8 @@ class Engine:
                 f"in a context of {self.max_model_len}"
             )
 
-    def check_token_ids(self, name: str, token_ids: list[int]) -> None:
-        size = self.decoder.config.vocab_size
+    def check_token_ids(self, name: str, token_ids: list[int], is_input: bool = False) -> None:
+        size = self.decoder.config.vocab_size + is_input * self.decoder.config.input_only_tokens
         for token in token_ids:
             if not 0 <= token < size:
                 raise InputError(f"{name} holds {token}, outside the vocabulary of {size} tokens")
@@ -116,7 +121,7 @@ class Engine:
         if complete and not length:
             raise InputError("the prompt is empty")
         self.check_length(length)
-        self.check_token_ids("the prompt", new_token_ids)
+        self.check_token_ids("the prompt", new_token_ids, is_input=True)
 
     def drop(self, request_id: str) -> None:
         if sequence := self._sequences.pop(request_id, None):
@@ -130,11 +135,16 @@ class Engine:
         slices = packing_order(self.scheduler.schedule())
         if not slices:
             return []
-        positions = [position for piece in slices for position in range(piece.start, piece.end)]
+        device, config = self.decoder.device, self.decoder.config
+        if config.rope_sections:
+            positions = [axes for p in slices for axes in p.sequence.three_axes(p.start, p.end)]
+        else:
+            positions = [[position] for p in slices for position in range(p.start, p.end)]
         hidden = self.decoder.forward(
             self._embed(slices),
-            torch.tensor(positions, device=self.decoder.device),
+            torch.tensor(positions, device=device),
             PagedAttention(self._cache, slices),
+            plan_cross_attention(slices, device) if config.cross_layers else None,
         )
         results: list[StepResult] = []
         ready: list[tuple[Sequence, StepResult]] = []
@@ -143,7 +153,7 @@ class Engine:
             sequence = piece.sequence
             results.append(self._record(piece, hidden[row : row + piece.length]))
             row += piece.length
-            if sequence.prompt_complete and not sequence.num_uncached:
+            if sequence.prompt_complete and sequence.num_cached == len(sequence.token_ids):
                 ready.append((sequence, results[-1]))
                 last_rows.append(row - 1)
         if ready:
@@ -160,6 +170,10 @@ class Engine:
                 start, end = max(position, piece.start), min(position + len(given), piece.end)
                 if start < end:
                     rows[start + shift : end + shift] = given[start - position : end - position]
+            if added := piece.sequence.added_rows:
+                first = piece.sequence.prompt_length
+                for position in range(max(first, piece.start), piece.end):
+                    rows[position + shift] += added[min(position - first, len(added) - 1)]
             row += piece.length
         return rows
 

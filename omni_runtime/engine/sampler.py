@@ -22,7 +22,7 @@ def shape_logits(row: torch.Tensor, sequence: Sequence) -> None:
     add_bias(row, params)
     if params.repetition_penalty != 1:
         seen = torch.tensor(list(set(sequence.token_ids)), device=row.device)
-        penalise(row, seen, params.repetition_penalty)
+        penalise(row, seen[seen < len(row)], params.repetition_penalty)  # Some are input only.
     penalise_presence(row, sequence)
     forbid(row, sequence)
     if not is_greedy(params):
@@ -111,7 +111,7 @@ def keep_likeliest(row: torch.Tensor, params: SamplingParams) -> None:
 
 def top_logprobs(log_probabilities: torch.Tensor, token: int, count: int) -> dict[int, Logprob]:
     """The given token's entry, then those of the `count` likeliest."""
-    own = log_probabilities[token]
+    own = log_probabilities[token] if token < len(log_probabilities) else -torch.inf
     entries = {token: Logprob(float(own), int((log_probabilities > own).sum()) + 1)}
     values, ids = log_probabilities.topk(min(count, len(log_probabilities)))
     for rank, (value, other) in enumerate(zip(values.tolist(), ids.tolist(), strict=True), 1):

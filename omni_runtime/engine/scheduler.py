@@ -97,5 +97,5 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         for page in sequence.pages:
             heapq.heappush(self._free_pages, page)
-        sequence.pages = []
+        sequence.pages, sequence.cross_cache = [], {}
         sequence.num_cached = 0

@@ -7,6 +7,15 @@ import torch
 from ..sampling_params import SamplingParams
 
 
+@dataclass(frozen=True)
+class CrossSpan:
+    """From `start` up to the next span, tokens attend to these rows of the `cross_states`."""
+
+    start: int
+    visible: list[range]
+    with_mlp: bool = True
+
+
 @dataclass(eq=False)
 class Sequence:
     request_id: str
@@ -26,7 +35,17 @@ class Sequence:
     resumable: bool = False
     """At its end it keeps its cache and waits for `Engine.extend` or `Engine.drop`."""
     sampled_ids: list[int] = field(default_factory=list)
+    added_rows: list[torch.Tensor] | None = None
+    """One for each sampled token, added to its embedding. The sequence waits for the next."""
+    last_row_repeats: bool = False
+    """No more `added_rows` will come."""
+    cross_states: list[torch.Tensor] = field(default_factory=list)
+    cross_spans: list[CrossSpan] = field(default_factory=list)
 
+    cross_cache: dict[object, torch.Tensor] = field(default_factory=dict, init=False)
+    """Keys and values by layer. Like its pages, it has them only while it runs."""
+    positions: torch.Tensor | None = field(default=None, init=False)
+    _next_position: int = field(default=0, init=False)
     num_cached: int = field(default=0, init=False)
     num_reported: int = field(default=0, init=False)
     """Positions whose results went out already. Preemption does not reset it."""
@@ -34,7 +53,23 @@ class Sequence:
 
     @property
     def num_uncached(self) -> int:
-        return len(self.token_ids) - self.num_cached
+        """Those that can be computed now."""
+        starved = 0
+        if self.added_rows is not None and not self.last_row_repeats:
+            starved = max(0, self.num_sampled - len(self.added_rows))
+        return len(self.token_ids) - starved - self.num_cached
+
+    def set_positions(self, positions: torch.Tensor) -> None:
+        """`[prompt tokens, 3]`. Later tokens count on from the largest."""
+        self.positions, self._next_position = (
+            positions,
+            int(positions.max()) + 1 if len(positions) else 0,
+        )
+
+    def three_axes(self, start: int, end: int) -> list[list[int]]:
+        given = [] if self.positions is None else self.positions[start:end].tolist()
+        shift = self._next_position - (0 if self.positions is None else len(self.positions))
+        return given + [[index + shift] * 3 for index in range(start + len(given), end)]
 
     @property
     def prompt_length(self) -> int:

@@ -34,6 +34,13 @@ class Weights(ABC):
             release_freed_memory()
         return self._read(name, shape, dtype, device)
 
+    def has(self, name: str) -> bool:
+        """Whether it is stored."""
+        return False
+
+    def check_all_read(self) -> None:  # noqa: B027 (only a checkpoint can have too many)
+        """A stored tensor that nothing took means a feature that would be ignored."""
+
     def fill(
         self, module: torch.nn.Module, prefix: str, dtype: torch.dtype, device: torch.device
     ) -> None:

@@ -19,6 +19,7 @@ from omni_runtime.errors import first_problem
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError, Prompt
 
+from ..families.text_config import decoder_config
 from ..family import Family, MediaItem, ModelInput, stored_eos_token_ids
 from . import hearing
 from .config import ImageConfig, ModelConfig
@@ -40,12 +41,12 @@ class _Options(BaseModel):
 
 
 class MiniCPMO(Family):
-    markers: ClassVar = {kind: f"(<{kind}>./</{kind}>)" for kind in ("image", "video", "audio")}
     chat_markers = ("<|im_start|>",)
     processor_keys = tuple(_Options.model_fields)
     item_keys: ClassVar = {"image": ("max_slice_nums",)}
 
     def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
+        self.markers = {kind: f"(<{kind}>./</{kind}>)" for kind in ("image", "video", "audio")}
         self._config = config = ModelConfig.read(folder / "config.json")
         self._images = ImageConfig.read(folder / "preprocessor_config.json")
         self.tokenizer, self._template = read_tokenizer(folder, config.vocab_size)
@@ -206,4 +207,4 @@ def _text_config(config: ModelConfig) -> DecoderConfig:
         "rope_type": rope.get("type", "default"),
         "rope_theta": config.rope_theta,
     } | rope
-    return DecoderConfig.from_transformers(Qwen3Config(**values))
+    return decoder_config(Qwen3Config(**values))

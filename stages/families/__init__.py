@@ -1,0 +1,1 @@
+"""The families of thinkers whose configs, processors and encoders come from transformers."""

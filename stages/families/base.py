@@ -1,0 +1,170 @@
+"""What these families share: a chat template, and markers that expand to runs of placeholders."""
+
+import re
+from collections import deque
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+from transformers import AutoConfig, AutoProcessor
+
+from omni_runtime.engine.decoder import Decoder, DecoderConfig
+from omni_runtime.engine.weights import Weights
+from omni_runtime.stage import ConfigError, InputError, Prompt
+
+from ..family import Family, MediaItem, ModelInput, Rendered, stored_eos_token_ids
+from .modules import load_module, normalised
+from .text_config import refuse_quantised
+
+_HELLO = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+
+
+def read_config(folder: Path) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Its validators raise several unrelated types.
+        raise ConfigError(f"cannot read {folder / 'config.json'}: {error}") from error
+    refuse_quantised(config)
+    return config
+
+
+class TransformersFamily(Family):
+    placeholder_ids: dict[str, int]
+    """By kind, the token whose embedding a row of an item replaces."""
+
+    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
+        self.config = read_config(folder)
+        self._weights, self._dtype_setting, self._device = weights, dtype, device
+        try:
+            self.processor = self.read_processor(folder)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read the processor in {folder}: {error}") from error
+        self._tokens = getattr(self.processor, "tokenizer", self.processor)
+        self.tokenizer = self._tokens.backend_tokenizer
+        self.markers, self.placeholder_ids = {}, {}
+        # Chat checkpoints often leave the end of a turn out of their generation config.
+        self.eos_token_ids = stored_eos_token_ids(folder) or frozenset(
+            {self._tokens.eos_token_id} - {None}
+        )
+        if image_processor := getattr(self.processor, "image_processor", None):
+            # Its own version would copy to planar channels, which torch resizes three times slower.
+            image_processor.process_image = lambda image, **_: image
+        self.chat_markers = self._control_tokens_in_template()
+
+    def read_processor(self, folder: Path) -> Any:
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+    def _control_tokens_in_template(self) -> tuple[str, ...]:
+        if not self.processor.chat_template:
+            return ("",)  # Every string is verbatim.
+        turn = self.render(_HELLO, {}, False)
+        added = self.tokenizer.get_added_tokens_decoder().values()
+        return tuple(token.content for token in added if token.special and token.content in turn)
+
+    def use_markers(self, **placeholder_ids: int) -> None:
+        """For a model whose marker is its placeholder token."""
+        self.placeholder_ids = placeholder_ids
+        self.markers = {k: self.tokenizer.id_to_token(i) or "" for k, i in placeholder_ids.items()}
+        if not all(self.markers.values()):
+            raise ConfigError(f"the tokenizer lacks one of the config's tokens {placeholder_ids}")
+
+    def load_decoder(self, config: DecoderConfig, prefix: str, tied: bool) -> None:
+        weights, head = self._weights, "lm_head.weight"
+        dtype = weights.choose_dtype(self._dtype_setting, self._device, config.num_parameters)
+        # As in transformers, a head that is stored is used, whatever the config says.
+        own_head = head if weights.has(head) or not tied else None
+        self.decoder = Decoder(config, weights, dtype, self._device, prefix, own_head)
+
+    def load(self, module_class: Any, config: Any, prefix: str, without: str | None = None) -> Any:
+        dtype = self.decoder.dtype
+        return load_module(
+            module_class, config, self._weights, prefix, dtype, self._device, without
+        )
+
+    def for_encoder(self, processor: Any, pixels: torch.Tensor) -> torch.Tensor:
+        return normalised(processor, pixels.to(self._device)).to(self.decoder.dtype)
+
+    def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
+        return self.apply_template(messages)
+
+    def apply_template(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        if not self.processor.chat_template:
+            raise InputError("this checkpoint has no chat template; pass 'prompt' text")
+        try:
+            return self.processor.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False, **variables
+            )
+        except jinja2.TemplateError as error:
+            raise InputError(
+                f"the model's chat template refuses these messages: {error}"
+            ) from error
+
+    def adds_special_tokens(self, prompt: Prompt) -> bool:
+        """As transformers' processors do: unless a template has written the first one itself."""
+        start = self._tokens.bos_token
+        return not (
+            isinstance(prompt, Rendered) and start and (prompt.text or "").startswith(start)
+        )
+
+    def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
+        if prompt.text is not None:
+            text, in_order = self._expand_text(prompt.text, items)
+            token_ids = self.tokenise(text, self.adds_special_tokens(prompt))
+        else:
+            token_ids, in_order = self._expand_ids(prompt.token_ids or [], items)
+        # Where kinds alternate within an item, its pieces come one kind after the other.
+        rank = {token: order for order, token in enumerate(self.placeholder_ids.values())}
+        slots = (index for index, token in enumerate(token_ids) if token in rank)
+        placed = [
+            (item, sorted(islice(slots, item.num_rows), key=lambda slot: rank[token_ids[slot]]))
+            for item in in_order
+        ]
+        return ModelInput(token_ids, placed)
+
+    def _expand_text(
+        self, text: str, items: dict[str, list[MediaItem]]
+    ) -> tuple[str, list[MediaItem]]:
+        unused = {self.markers[kind]: iter(of_kind) for kind, of_kind in items.items()}
+        in_order: list[MediaItem] = []
+
+        def expand(marker: re.Match[str]) -> str:
+            in_order.append(next(unused[marker[0]]))
+            return in_order[-1].text
+
+        return re.sub("|".join(map(re.escape, unused)), expand, text) if unused else text, in_order
+
+    def _expand_ids(
+        self, token_ids: list[int], items: dict[str, list[MediaItem]]
+    ) -> tuple[list[int], list[MediaItem]]:
+        """The ids hold one placeholder per item, or are the processor's, expanded already."""
+        given = {kind: of_kind for kind, of_kind in items.items() if of_kind}
+        if len({self.placeholder_ids[kind] for kind in given}) < len(given):
+            raise InputError("prompt_token_ids cannot tell images from videos; pass 'prompt' text")
+        found = [token for token in token_ids if token in self.placeholder_ids.values()]
+        queues = {self.placeholder_ids[kind]: deque(of_kind) for kind, of_kind in given.items()}
+        num_rows = sum(item.num_rows for of_kind in given.values() for item in of_kind)
+        is_expanded, in_order, used = len(found) == num_rows, [], 0
+        while used < len(found) and queues.get(found[used]):
+            in_order.append(queues[found[used]].popleft())
+            used += in_order[-1].num_rows if is_expanded else 1
+        if used != len(found) or any(queues.values()):
+            kinds = {token: kind for kind, token in reversed(self.placeholder_ids.items())}
+            has = ", ".join(
+                f"{found.count(token)} {kind} token(s)" for token, kind in kinds.items()
+            )
+            counts = ", ".join(f"{len(of_kind)} {kind}(s)" for kind, of_kind in items.items())
+            raise InputError(
+                f"prompt_token_ids has {has}, but {counts} were given, which fill {num_rows}"
+            )
+        if is_expanded:
+            return token_ids, in_order
+        runs = (self.tokenise(item.text) for item in in_order)
+        pieces = [next(runs) if token in queues else [token] for token in token_ids]
+        return [token for piece in pieces for token in piece], in_order
+
+
+def text_of(message: dict[str, Any]) -> dict[str, Any]:
+    """For a template that takes a message's content as one string."""
+    return message | {"content": "".join(part["text"] for part in message["content"])}

@@ -1,0 +1,105 @@
+"""Llama 3.2 Vision: an image takes one token, and some layers attend to its encoder's states."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import MllamaModel
+from transformers.models.mllama.processing_mllama import (
+    build_string_from_input,
+    get_cross_attention_token_mask,
+)
+
+from omni_runtime.engine.sequence import CrossSpan, Sequence
+from omni_runtime.engine.weights import Weights
+from omni_runtime.stage import Prompt
+
+from ..family import MediaItem, ModelInput
+from .base import TransformersFamily, text_of
+from .llava_onevision import LLAVA_RENAMES
+from .modules import IN_EIGHT_BITS, channels_first
+from .text_config import decoder_config
+
+_INPUT_ONLY_TOKENS = 8  # The image's is among them.
+
+
+class _Tiles(MediaItem):
+    num_tiles: int
+    """The encoder pads them to the most that an image can have."""
+
+
+class Mllama(TransformersFamily):
+    renames = LLAVA_RENAMES
+
+    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
+        super().__init__(folder, weights, dtype, device)
+        config = self.config
+        self.use_markers(image=config.image_token_id)
+        text_config = replace(
+            decoder_config(config.text_config), input_only_tokens=_INPUT_ONLY_TOKENS
+        )
+        self.load_decoder(text_config, "model.language_model.", tied=False)
+        self._encoder = self.load(MllamaModel, config, "model.", without="language_model")
+
+    def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
+        """The published template would print a system message's list of parts as it is."""
+
+        def is_plain_system(message: dict[str, Any]) -> bool:
+            return message["role"] == "system" and all(
+                "text" in part for part in message["content"]
+            )
+
+        return self.apply_template([text_of(m) if is_plain_system(m) else m for m in messages])
+
+    def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
+        inputs = self.processor.image_processor(
+            [[channels_first(content)]], return_tensors="pt", **IN_EIGHT_BITS
+        )
+        num_tiles = inputs["num_tiles"][0][0]
+        tiles = inputs["pixel_values"][0, 0, :num_tiles].to(torch.uint8)
+        shape = {key: inputs[key] for key in ("aspect_ratio_ids", "aspect_ratio_mask")}
+        item = _Tiles(self.markers["image"], 1, [partial(self._encode, tiles, shape)])
+        item.num_tiles = num_tiles
+        return item
+
+    def _encode(self, tiles: torch.Tensor, shape: dict[str, torch.Tensor]) -> torch.Tensor:
+        pixels = self.for_encoder(self.processor.image_processor, tiles)
+        padding = pixels.new_zeros(
+            shape["aspect_ratio_mask"].shape[2] - len(tiles), *tiles.shape[1:]
+        )
+        shape = {key: value.to(pixels.device) for key, value in shape.items()}
+        states = self._encoder.vision_model(torch.cat([pixels, padding])[None, None], **shape)
+        return self._encoder.multi_modal_projector(states.last_hidden_state).flatten(0, -2)
+
+    def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
+        if prompt.text is not None:
+            text = build_string_from_input(
+                prompt.text, self.processor.bos_token, self.markers["image"]
+            )
+            prompt = replace(prompt, text=text)
+        return super().assemble(prompt, items)
+
+    def attach(
+        self, sequence: Sequence, model_input: ModelInput, rows: list[list[torch.Tensor]]
+    ) -> None:
+        if not rows:
+            return
+        sequence.cross_states = [states for (states,) in rows]
+        size, patches = len(rows[0][0]), self._encoder.vision_model.num_patches
+        own = [
+            range(index * size, index * size + item.num_tiles * patches)
+            for index, (item, _) in enumerate(model_input.placed)
+            if isinstance(item, _Tiles)
+        ]
+        # Tokens ahead of the first image see every tile, padding included, as in transformers.
+        sequence.cross_spans = [CrossSpan(0, [range(len(rows) * size)], with_mlp=False)]
+        reach = get_cross_attention_token_mask(sequence.token_ids, self.placeholder_ids["image"])
+        for start, _ in reach:
+            visible = [
+                tiles
+                for tiles, (a, b) in zip(own, reach, strict=True)
+                if a <= start and not 0 <= b <= start
+            ]
+            sequence.cross_spans.append(CrossSpan(start, visible))

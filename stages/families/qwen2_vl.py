@@ -1,0 +1,142 @@
+"""Qwen2-VL and Qwen2.5-VL: images of any size, with positions in time, height and width."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from transformers import AutoModel
+from transformers.image_processing_backends import TorchvisionBackend
+from transformers.image_utils import SizeDict
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from omni_runtime.engine.sequence import Sequence
+from omni_runtime.engine.weights import Weights
+from omni_runtime.media import Video
+from omni_runtime.stage import InputError
+
+from ..family import MediaItem, ModelInput
+from .base import TransformersFamily
+from .modules import channels_first
+from .text_config import with_three_axes
+
+# The checkpoints allow 16,384 tokens an image. These are 1,280, and 768 for two frames.
+_MAX_PIXELS = {"image": 1280 * 28 * 28, "video": 768 * 28 * 28}
+_MAX_ASPECT = 200
+QWEN_RENAMES = (
+    (r"^(visual|audio_tower)\.", r"model.\1."),
+    (r"^model\.(?!language_model\.|visual\.|audio_tower\.)", "model.language_model."),
+)
+
+
+class PositionedItem(MediaItem):
+    def __init__(
+        self, text: str, positions: torch.Tensor, pending: Collection[Callable[[], torch.Tensor]]
+    ) -> None:
+        super().__init__(text, len(positions), pending)
+        self.positions = positions
+        """`[rows, 3]`, counted from the item's start."""
+        self.is_wrapped = False
+        """It begins and ends with a token that shares the position of its neighbour outside."""
+
+
+class Qwen2VL(TransformersFamily):
+    processor_keys = ("min_pixels", "max_pixels")
+    item_keys: ClassVar = {"image": processor_keys, "video": processor_keys}
+    renames: ClassVar[tuple[tuple[str, str], ...]] = QWEN_RENAMES
+
+    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
+        super().__init__(folder, weights, dtype, device)
+        self._load()
+
+    def _load(self) -> None:
+        config = self.config
+        self.use_markers(image=config.image_token_id, video=config.video_token_id)
+        self.load_decoder(
+            with_three_axes(config.text_config), "model.language_model.", config.tie_word_embeddings
+        )
+        model_class = AutoModel._model_mapping[type(config)]
+        self.encoder = self.load(model_class, config, "model.", without="language_model")
+
+    def positions_per_second(self) -> float | None:
+        """None if a video's positions count its frames, not its time."""
+        return getattr(self.config.vision_config, "tokens_per_second", None)
+
+    def usual_pixels(self, kind: str) -> tuple[int, int]:
+        size = getattr(self.processor, f"{kind}_processor").size
+        return size["shortest_edge"], min(size["longest_edge"], _MAX_PIXELS[kind])
+
+    def check_options(self, options: dict[str, Any]) -> None:
+        super().check_options(options)
+        bounds = [options[key] for key in self.processor_keys if key in options]
+        if not all(isinstance(n, int | float) and 1 <= n < 1e9 for n in bounds) or bounds != sorted(
+            bounds
+        ):
+            raise InputError(
+                f"mm_processor_kwargs: min_pixels and max_pixels must be numbers of pixels, the "
+                f"first no larger than the second, not {bounds}"
+            )
+
+    def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> PositionedItem:
+        processor = getattr(self.processor, f"{kind}_processor")
+        frames = self._resized(kind, content.frames if kind == "video" else content[None], options)
+        # The encoder takes frames in pairs, and each pair attends only to itself.
+        groups = frames.split(processor.temporal_patch_size)
+        stride = self._group_stride(content, processor) if kind == "video" else 1
+        cell = processor.patch_size * processor.merge_size
+        times = (torch.arange(len(groups)) * stride).long()
+        rows, columns = (torch.arange(side // cell) for side in frames.shape[2:])
+        positions = torch.cartesian_prod(times, rows, columns)
+        pieces = [partial(self._encode, processor, group) for group in groups]
+        return PositionedItem(self.markers[kind] * len(positions), positions, pieces)
+
+    def _group_stride(self, video: Video, processor: Any) -> float:
+        if (rate := self.positions_per_second()) is None:
+            return 1
+        return rate * processor.temporal_patch_size * video.duration / len(video.frames)
+
+    def _resized(self, kind: str, frames: np.ndarray, options: dict[str, Any]) -> torch.Tensor:
+        processor, (least, most) = (
+            getattr(self.processor, f"{kind}_processor"),
+            self.usual_pixels(kind),
+        )
+        most = options.get("max_pixels", max(most, options.get("min_pixels", 0)))
+        least = min(options.get("min_pixels", least), most)
+        # A thinner image, which the model's processor refuses, is stretched.
+        shortest = -(-max(frames.shape[1:3]) // _MAX_ASPECT)
+        height, width = (max(side, shortest) for side in frames.shape[1:3])
+        cell = processor.patch_size * processor.merge_size
+        height, width = smart_resize(height, width, cell, least, most)
+        size = SizeDict(height=height, width=width)
+        return TorchvisionBackend.resize(
+            processor, channels_first(frames), size, processor.resample
+        )
+
+    def _encode(self, processor: Any, frames: torch.Tensor) -> torch.Tensor:
+        patches, *grid = self.processor.video_processor.patchify(
+            self.for_encoder(processor, frames).contiguous()[None],
+            processor.patch_size,
+            processor.merge_size,
+            processor.temporal_patch_size,
+        )
+        grid_size = torch.tensor([grid], device=patches.device)
+        return self.encoder.visual(patches[0], grid_thw=grid_size).pooler_output
+
+    def attach(
+        self, sequence: Sequence, model_input: ModelInput, rows: list[list[torch.Tensor]]
+    ) -> None:
+        super().attach(sequence, model_input, rows)
+        positions = torch.arange(len(model_input.token_ids))[:, None].repeat(1, 3)
+        for item, slots in model_input.placed:
+            if not isinstance(item, PositionedItem) or not slots:
+                continue
+            first, last = min(slots), max(slots)
+            if item.is_wrapped:
+                positions[first - 1 :] -= 1
+            positions[slots] = positions[first] + item.positions
+            # The text goes on from the item's largest position, not from its count of tokens.
+            following = torch.arange(len(positions) - last - 1) - int(item.is_wrapped)
+            positions[last + 1 :] = positions[last].max() + 1 + following.clamp(min=0)[:, None]
+        sequence.set_positions(positions)

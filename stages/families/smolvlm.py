@@ -1,0 +1,40 @@
+"""SmolVLM: Idefics3, with video as a tile for each frame."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from transformers import SmolVLMModel
+from transformers.video_utils import VideoMetadata
+
+from omni_runtime.engine.weights import Weights
+
+from ..family import MediaItem
+from .idefics3 import Idefics3
+from .modules import IN_EIGHT_BITS, channels_first
+
+
+class SmolVLM(Idefics3):
+    model_class: ClassVar[Any] = SmolVLMModel
+
+    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
+        super().__init__(folder, weights, dtype, device)
+        self.markers["video"], self.placeholder_ids["video"] = "<video>", self.config.image_token_id
+
+    def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
+        if kind == "image":
+            return super().prepare_item(kind, content, options)
+        # At one frame a second, a frame's index is its time.
+        metadata = VideoMetadata(
+            len(content.frames), fps=1, duration=content.duration, frames_indices=content.timestamps
+        )
+        processor = self.processor.video_processor
+        inputs = processor(
+            [channels_first(content.frames)],
+            video_metadata=[metadata],
+            do_sample_frames=False,
+            return_metadata=True,
+            do_pad=False,
+            **IN_EIGHT_BITS,
+        )
+        return self.tiled(processor, inputs, self.processor.replace_video_token(inputs, 0))

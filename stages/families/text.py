@@ -1,0 +1,32 @@
+"""Plain text models: Llama, Qwen2 and Qwen3."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from omni_runtime.engine.weights import Weights
+from omni_runtime.stage import Prompt
+
+from ..family import Rendered
+from .base import TransformersFamily, text_of
+from .text_config import decoder_config
+
+
+class TextModel(TransformersFamily):
+    processor_keys = ("enable_thinking",)
+
+    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
+        super().__init__(folder, weights, dtype, device)
+        self.load_decoder(decoder_config(self.config), "model.", self.config.tie_word_embeddings)
+
+    def read_processor(self, folder: Path) -> Any:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
+        variables = {key: options[key] for key in self.processor_keys if key in options}
+        return self.apply_template([text_of(message) for message in messages], **variables)
+
+    def adds_special_tokens(self, prompt: Prompt) -> bool:
+        return not isinstance(prompt, Rendered)

@@ -1,0 +1,90 @@
+"""A transformers text config, as the engine's decoder needs it."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from omni_runtime.engine.decoder import DecoderConfig, default_rope_frequencies
+from omni_runtime.stage import ConfigError
+
+# Each text model, and the plain one that it is built like.
+_KINDS = {
+    **dict.fromkeys(("llama", "mllama_text_model"), "llama"),
+    **dict.fromkeys(("qwen2", "qwen2_vl_text", "qwen2_5_vl_text"), "qwen2"),
+    **dict.fromkeys(("qwen2_5_omni_text", "qwen2_5_omni_talker"), "qwen2"),
+    "qwen3": "qwen3",
+}
+# The others change their frequencies with the batch's length, so batch mates would matter.
+_STATIC_ROPE_TYPES = ("linear", "llama3", "yarn")
+
+
+def decoder_config(config: Any) -> DecoderConfig:
+    """A feature that the decoder lacks is an error."""
+    values = config.to_dict()
+    if (kind := _KINDS.get(config.model_type)) is None:
+        raise ConfigError(f"text model '{config.model_type}' is not one of {', '.join(_KINDS)}")
+    if config.hidden_act != "silu":
+        raise ConfigError(f"hidden_act '{config.hidden_act}' is not supported, only 'silu'")
+    if set(values.get("layer_types") or ()) - {"full_attention"}:
+        raise ConfigError("sliding-window attention is not supported")
+    refuse_quantised(config)
+    head_dim = values.get("head_dim") or config.hidden_size // config.num_attention_heads
+    frequencies, scale = _rope(config, head_dim)
+    attention_bias = bool(values.get("attention_bias")) and kind != "qwen2"
+    return DecoderConfig(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_layers=config.num_hidden_layers,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        context_length=_context_length(config),
+        norm_eps=config.rms_norm_eps,
+        rope_frequencies=frequencies,
+        rope_scale=scale,
+        qkv_bias=attention_bias or kind == "qwen2",
+        output_bias=attention_bias,
+        mlp_bias=bool(values.get("mlp_bias")),
+        qk_norm=kind == "qwen3",
+        cross_layers=tuple(values.get("cross_attention_layers") or ()),
+    )
+
+
+def with_three_axes(config: Any) -> DecoderConfig:
+    """For multimodal RoPE, whose frequencies are dealt out to time, height and width."""
+    plain = decoder_config(config)
+    sections = tuple(config.rope_parameters.get("mrope_section", (16, 24, 24)))
+    if 2 * sum(sections) != plain.head_dim or config.rope_parameters.get("mrope_interleaved"):
+        raise ConfigError(
+            f"mrope_section {list(sections)} must split half of a head, in one run each"
+        )
+    return replace(plain, rope_sections=sections)
+
+
+def refuse_quantised(config: Any) -> None:
+    if config.to_dict().get("quantization_config"):
+        raise ConfigError("quantised checkpoints are not supported")
+
+
+def _context_length(config: Any) -> int:
+    """YaRN is switched on by adding its factor to a config that keeps the original length."""
+    rope = config.rope_parameters
+    if rope["rope_type"] != "yarn":
+        return config.max_position_embeddings
+    original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    return max(config.max_position_embeddings, int(original * (rope.get("factor") or 1)))
+
+
+def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
+    rope_type = config.rope_parameters["rope_type"]
+    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        raise ConfigError("partial_rotary_factor is not supported")
+    if rope_type == "default":
+        return default_rope_frequencies(config.rope_parameters["rope_theta"], head_dim), 1.0
+    if rope_type not in _STATIC_ROPE_TYPES:
+        raise ConfigError(f"rope_type '{rope_type}' is not supported")
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    return ROPE_INIT_FUNCTIONS[rope_type](config)

@@ -1,0 +1,47 @@
+"""The thinker's side of the hand-over: for each token, its embedding plus its final state."""
+
+from typing import Any
+
+import torch
+
+from omni_runtime.engine.decoder import Decoder
+from omni_runtime.engine.sequence import Sequence
+
+from ..family import HandOver
+
+
+class RowHandOver(HandOver):
+    """The whole prompt's rows go with the first token, and the reply's one by one.
+
+    `cue_ids` are tokens whose embeddings the talker needs: the text's end, padding, each speaker.
+    """
+
+    def __init__(self, sequence: Sequence, decoder: Decoder, cue_ids: list[int]) -> None:
+        self._sequence, self._decoder, self._cue_ids = sequence, decoder, cue_ids
+        sequence.hidden_from = 0
+        self._unsent: list[torch.Tensor] = []
+        self._num_sent = 0
+
+    def advance(
+        self, hidden: list[torch.Tensor], num_shown: int, finish_reason: str | None
+    ) -> dict[str, Any]:
+        self._unsent += hidden
+        start, count = self._num_sent, min(len(self._unsent), num_shown - self._num_sent)
+        if count <= 0:
+            return {}
+        rows = self._embed(self._sequence.token_ids[start : start + count])
+        states, self._unsent = torch.stack(self._unsent[:count]), self._unsent[count:]
+        self._num_sent += count
+        if start:
+            return {"reply": rows + states}
+        for position, media in self._sequence.embeddings:
+            rows[position : position + len(media)] = 0
+        return {
+            "prompt": rows + states,
+            "positions": self._sequence.positions,
+            "cue_ids": torch.tensor(self._cue_ids),
+            "cues": self._embed(self._cue_ids),
+        }
+
+    def _embed(self, token_ids: list[int]) -> torch.Tensor:
+        return self._decoder.embed(torch.tensor(token_ids, device=self._decoder.device))
