@@ -1,5 +1,6 @@
 """What `generate` and `stream` give back."""
 
+import io
 import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -92,7 +93,11 @@ class OmniRequestOutput:
 
         if path.suffix[1:].upper() not in soundfile.available_formats():
             raise ValueError(f"'{path.name}' names no audio format; use .wav, .flac, .ogg or .mp3")
-        soundfile.write(path, self.audio.clamp(-1, 1).numpy(), SAMPLE_RATE)
+        encoded = io.BytesIO()  # Writing it ourselves, a full disk is an error that says so.
+        soundfile.write(
+            encoded, self.audio.clamp(-1, 1).numpy(), SAMPLE_RATE, format=path.suffix[1:]
+        )
+        path.write_bytes(encoded.getbuffer())
         return path
 
 

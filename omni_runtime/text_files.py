@@ -14,7 +14,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_UNDECODED = re.compile("[\ud800-\udfff]")
+# Bytes that did not decode, and the controls that unmarked UTF-16 of other scripts turns into.
+_NOT_TEXT = re.compile("[\0-\x06\ud800-\udfff]")
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -25,7 +26,7 @@ def read_lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding=encoding, errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
-                if _UNDECODED.search(line) or "\0" in line:
+                if _NOT_TEXT.search(line):
                     fault = "holds a NUL character" if "\0" in line else "is not UTF-8 or UTF-16"
                     raise InputError(f"{path}, line {number}: it {fault}; save it as UTF-8 text")
                 # Joined files have a mark at the start of each, and DOS tools one at the end.

@@ -12,7 +12,7 @@ from omni_runtime.stage import InputError, Prompt, Request
 from .family import Family, MediaItem, ModelInput
 from .media_cache import Entry, MediaCache, content_key
 from .prompt_reader import PromptReader
-from .whisper import Transcriber
+from .whisper import Transcriber, windows
 
 # No ordinary text comes near this. Past it, the refusal does not wait for the tokenizer.
 _MAX_CHARACTERS_PER_TOKEN = 64
@@ -92,7 +92,16 @@ class Intake:
 
     def _transcribe(self, check_wanted: Callable[[], None], clip: Audio) -> str:
         def transcript() -> MediaItem:
-            return MediaItem(self._transcriber.transcribe(clip, check_wanted), 0, [])
+            heard, num_tokens = [], 0
+            for window in windows(clip):
+                with self._cache.turn(check_wanted):
+                    heard.append(self._transcriber.recognise(window))
+                num_tokens += len(self._family.tokenise(heard[-1]))
+                if num_tokens >= self._engine.max_model_len:
+                    raise InputError(
+                        f"the words of a clip take more than the context of {self._engine.max_model_len} tokens"
+                    )
+            return MediaItem(" ".join(filter(None, heard)), 0, [])
 
         entry = self._cache.prepare(content_key(clip, "transcript"), transcript)
         self._cache.encode(entry, check_wanted)

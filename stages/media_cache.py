@@ -80,12 +80,18 @@ class MediaCache:
                 entry.item, entry.is_prepared = make(), True
         return entry
 
+    @contextmanager
+    def turn(self, check_wanted: Callable[[], None]) -> Iterator[None]:
+        """The right to run an encoder."""
+        with self._encoding.take(self._context), torch.inference_mode():
+            check_wanted()
+            yield
+
     def encode(self, entry: Entry, check_wanted: Callable[[], None]) -> list[torch.Tensor]:
         """Requests take turns, a piece each, so a small one never waits long."""
         pending = entry.item.pending
         while len(entry.rows) < entry.item.num_pieces:
-            with self._encoding.take(self._context), torch.inference_mode():
-                check_wanted()
+            with self.turn(check_wanted):
                 if pending:
                     entry.rows.append(pending[0]().cpu())  # A card's memory is for the KV cache.
                     pending.pop(0)

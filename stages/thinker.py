@@ -65,7 +65,7 @@ class Thinker(Stage):
             self._family,
             self._engine,
             PromptReader(self._family, settings.audio_template),
-            Transcriber(settings.asr_model, settings.asr_language, context),
+            Transcriber(settings.asr_model, settings.asr_language, device),
             MediaCache(settings.media_cache_bytes, context),
         )
         # The bundled file serves every family, and sets this key for those that have it.

@@ -1,7 +1,6 @@
 """Whisper, as the ears of a model that has none."""
 
-import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,11 +8,12 @@ import torch
 
 from omni_runtime.hub import model_folder
 from omni_runtime.media import Audio
-from omni_runtime.stage import StageContext
 
 _SAMPLE_RATE = 16_000
 _WINDOW_SAMPLES = 30 * _SAMPLE_RATE
 _FRAME_SAMPLES = _SAMPLE_RATE // 10
+_CUT_WITHIN_SAMPLES = 8 * _SAMPLE_RATE
+_NO_SPEECH_ABOVE = 0.7
 _QUIET_RMS = 0.002  # -54 dB
 _KEPT_QUIET_FRAMES = 5
 _STEADY_FRAMES, _STEADY_RATIO = 9, 1.25
@@ -24,6 +24,7 @@ def without_silence(samples: np.ndarray) -> np.ndarray:
     starts = np.arange(0, len(samples), _FRAME_SAMPLES)
     if not len(starts):
         return samples
+    samples = samples - samples.mean()
     lengths = np.diff(starts, append=len(samples))
     rms = np.sqrt(np.add.reduceat(samples**2, starts) / lengths)
     if len(rms) > _STEADY_FRAMES and rms.max() < _STEADY_RATIO * np.quantile(rms, 0.1):
@@ -34,13 +35,24 @@ def without_silence(samples: np.ndarray) -> np.ndarray:
     return samples[np.repeat(near_sound[_KEPT_QUIET_FRAMES:-_KEPT_QUIET_FRAMES], lengths)]
 
 
-class Transcriber:
-    """Loads on first use. Safe to call from several threads, which then take turns."""
+def windows(audio: Audio) -> Iterator[np.ndarray]:
+    """What is worth hearing, in pieces that Whisper takes whole. Each ends at a quiet moment."""
+    samples = without_silence(audio.resampled(_SAMPLE_RATE))
+    while len(samples) > _WINDOW_SAMPLES:
+        late = samples[_WINDOW_SAMPLES - _CUT_WITHIN_SAMPLES : _WINDOW_SAMPLES]
+        quietest = np.square(late).reshape(-1, _FRAME_SAMPLES).sum(1).argmin()
+        cut = _WINDOW_SAMPLES - len(late) + int((quietest + 0.5) * _FRAME_SAMPLES)
+        yield samples[:cut]
+        samples = samples[cut:]
+    if len(samples):
+        yield samples
 
-    def __init__(self, model: str, language: str | None, context: StageContext) -> None:
-        self._name, self._language, self._context = model, language, context
-        self._device = torch.device(context.device)
-        self._lock = threading.Lock()
+
+class Transcriber:
+    """Loads on first use. Not for several threads at once."""
+
+    def __init__(self, model: str, language: str | None, device: torch.device) -> None:
+        self._name, self._language, self._device = model, language, device
         self._model: Any = None
 
     def _load(self) -> None:
@@ -51,42 +63,21 @@ class Transcriber:
         model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
         self._model = model.to(self._device)
 
-    def transcribe(self, audio: Audio, check_wanted: Callable[[], None]) -> str:
-        """`check_wanted` is called between the model's steps, and may raise to stop it."""
-        samples = without_silence(audio.resampled(_SAMPLE_RATE))
-        return self._recognise(samples, check_wanted) if len(samples) else ""
-
-    def _recognise(self, samples: np.ndarray, check_wanted: Callable[[], None]) -> str:
-        def between_steps(*_: Any) -> None:
-            check_wanted()
-            self._context.share_cores()
-
-        with self._context.idle():
-            self._lock.acquire()
-        try:
-            if self._model is None:
-                self._load()
-            with self._model.get_decoder().register_forward_pre_hook(between_steps):
-                between_steps()
-                return self._generate(samples)
-        finally:
-            self._lock.release()
-
     @torch.inference_mode()
-    def _generate(self, samples: np.ndarray) -> str:
-        # Past one window, Whisper moves on from the last timestamp, so no word is cut in two.
-        long_form = len(samples) > _WINDOW_SAMPLES
+    def recognise(self, window: np.ndarray) -> str:
+        if self._model is None:
+            self._load()
         inputs = self._processor.feature_extractor(
-            samples,
-            sampling_rate=_SAMPLE_RATE,
-            truncation=False,
-            padding="longest" if long_form else "max_length",
-            return_attention_mask=True,
-            return_tensors="pt",
+            window, sampling_rate=_SAMPLE_RATE, return_tensors="pt"
         )
-        multilingual = self._model.generation_config.to_dict().get("is_multilingual")
+        encoded = self._model.get_encoder()(inputs["input_features"].to(self._device))
+        settings = self._model.generation_config
+        start = torch.tensor([[settings.decoder_start_token_id]], device=self._device)
+        first = self._model(encoder_outputs=encoded, decoder_input_ids=start).logits[0, 0]
+        # Its token for "no speech" comes just before the one for "no timestamps".
+        if first.softmax(0)[settings.no_timestamps_token_id - 1] > _NO_SPEECH_ABOVE:
+            return ""
+        multilingual = settings.to_dict().get("is_multilingual")
         options = {"task": "transcribe", "language": self._language} if multilingual else {}
-        token_ids = self._model.generate(
-            **inputs.to(self._device), return_timestamps=long_form, **options
-        )
+        token_ids = self._model.generate(encoder_outputs=encoded, **options)
         return self._processor.batch_decode(token_ids, skip_special_tokens=True)[0].strip()

@@ -29,6 +29,7 @@ FILES = {
         }.items()
     },
     "wavex": (sound_file(CLEAN, 48000, "WAVEX"), 1e-4),
+    "rf64": (sound_file(CLEAN, 48000, "RF64"), 1e-4),
     "aiff": (sound_file(CLEAN, 48000, "AIFF"), 1e-4),
     "flac": (sound_file(CLEAN, 48000, "FLAC"), 1e-4),
     "mp3": (sound_file(CLEAN, 48000, "MP3"), 0.05),
@@ -57,6 +58,13 @@ def test_each_format_under_a_wrong_name_and_cut_off(name, tmp_path):
     for share in (0.3, 0.5, 0.9):
         with pytest.raises(InputError, match="cut off"):
             load_audio(data[: int(share * len(data))])
+
+
+@pytest.mark.parametrize("name", ["mp3-tagged", "opus", "webm"])
+def test_a_download_that_left_zeros_is_refused(name):
+    data = FILES[name][0]
+    with pytest.raises(InputError, match="nothing but zeros"):
+        load_audio(data[: len(data) // 2].ljust(len(data), b"\0"))
 
 
 @pytest.mark.parametrize("length", [0, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF])
@@ -117,6 +125,7 @@ def test_silent_and_reversed_channels_do_not_change_the_level(gains):
         ((CLEAN * 2**15).astype(int).tolist(), 1e-4),
         (torch.tensor(CLEAN)[None].bfloat16(), 0.01),
         (CLEAN.astype(np.float64), 0),
+        (CLEAN * 2**15, 0),
     ],
     ids=lambda value: "",
 )

@@ -60,10 +60,12 @@ def test_a_global_dtype_reaches_only_the_stages_that_have_one():
 @pytest.mark.parametrize("card", ["0", '"0"'])
 def test_a_file_as_people_save_it(tmp_path, encoding, card):
     lines = ["# café", "base_config: vlm_voice", "", "stages:", f"  - stage_id: {card}"]
+    lines += ["    env: {COMMIT: 12e4567}"]
     lines += [f"    devices: {card}", "    kv_cache_memory_bytes: 2e9"]
     lines += ["    default_sampling_params: {temperature: 1e-3, stop: né, extra_args: {x: 1E+2}}"]
     (tmp_path / "a.yaml").write_bytes("\r\n".join(lines).encode(encoding))
     stage = load_deploy_config(tmp_path / "a.yaml").stages[0]
+    assert stage.env == {"COMMIT": "12e4567"}
     sampling = stage.default_sampling_params
     assert (stage.devices, stage.settings["cpu"]["kv_cache_memory_bytes"]) == ([0], 2 * 10**9)
     assert (sampling.temperature, sampling.stop, sampling.extra_args) == (0.001, ["né"], {"x": 100})

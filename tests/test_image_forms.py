@@ -141,14 +141,29 @@ def test_reduction_halves_a_file_until_it_is_within_the_limit(form, limit, facto
     assert_looks_like(pixels, np.asarray(IMAGE.reduce(factor)), 8)
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("side", [13_000, 100_000])
+@pytest.mark.parametrize("side", [15_000, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     tracemalloc.start()
     with pytest.raises(InputError, match=r"pixels.* limit"):
         load_image(png(side, side, 8, 2, []))  # It has no pixels to decode.
     assert tracemalloc.get_traced_memory()[1] < 10**7
     tracemalloc.stop()
+
+
+def test_a_phones_200_megapixels():
+    data = saved(Image.new("L", (16320, 12240), 90), "JPEG")
+    assert_looks_like(read_image(data, ImageReading()), np.full((1530, 2040), 90))
+
+
+@pytest.mark.parametrize("name", [b"Exif", b"mime", b"application/rdf"])
+def test_a_damaged_heic_header_does_not_crash_the_process(name):
+    exif = Image.Exif()
+    exif[0x010F] = "Maker"
+    data = bytearray(encoded(IMAGE, "HEIF", exif=exif.tobytes(), xmp=b"<x/>"))
+    assert_looks_like(load_image(data), CLEAN, 3)
+    data[data.index(name) + 1] = 0xE9
+    with pytest.raises(InputError, match="damaged"):
+        load_image(data)
 
 
 def test_postscript_is_not_handed_to_another_program():

@@ -52,7 +52,7 @@ def job(tmp_path, seen):
 def records(folder):
     log = folder / "results.jsonl"
     lines = log.read_text("utf-8").splitlines() if log.exists() else []
-    return sorted(map(json.loads, lines), key=lambda record: (record["id"], record["source"]))
+    return sorted(map(json.loads, lines), key=lambda record: (record["id"] or "", record["source"]))
 
 
 def write_rows(path, rows):
@@ -102,6 +102,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     [
         ("p.txt", "fine\ncafé\n".encode("cp1252"), "line 2: it is not UTF-8"),
         ("p.txt", b"fine\nand a NUL\0\n", "line 2: it holds a NUL"),
+        ("p.txt", "Привет".encode("utf-16-le"), "line 1: it is not UTF-8"),
         ("p.txt", "fine\ncut".encode("utf-16")[:-1], "cut off or damaged"),
         ("p.txt", b"\n\n", "holds no prompts"),
         ("p.json", b'[\n{"text": "a"}\n]', "one JSON document"),
@@ -165,6 +166,9 @@ def test_bad_rows_fail_alone_and_are_tried_again(job, seen, tmp_path, capsys):
         '{"text": 5}': "must be a string",
         '{"text": "\\ud800"}': "not valid Unicode",
         '{"text": "a", "sampling_params": {"top_p": 2}}': "top_p",
+        '{"text": "a", "sampling_params": {"self": 1}}': "self",
+        '{"text": "a", "image": "file://[x"}': "cannot open",
+        '{"id": "x"}': "it has no 'text'",
         '{"text": "break-relay"}': "the relay broke",
         '{"text": "a", "image": "late.png"}': "image 0: cannot open",
     }
@@ -185,7 +189,7 @@ def test_bad_rows_fail_alone_and_are_tried_again(job, seen, tmp_path, capsys):
 
 def test_ids_stay_inside_the_folder_and_apart(job, tmp_path):
     ids = ["../up", str(tmp_path / "abs"), "a/b", "a_b", "A_B", "..", ".partial", "x" * 999]
-    ids += ["nul\0", "\ud800", "café", "results", "in"]
+    ids += ["nul\0", "\ud800", "café", "results", "नमस्ते 1"]
     source = write_rows(
         tmp_path / "out/in.txt", [{"id": i, "text": f"n{n}"} for n, i in enumerate(ids)]
     )
@@ -199,6 +203,32 @@ def test_ids_stay_inside_the_folder_and_apart(job, tmp_path):
             tmp_path / "out" / result["text_file"]
         ).read_text() == f"n{ids.index(result['id'])} "
     assert source.read_bytes() == before
+    assert (tmp_path / "out/नमस्ते 1.txt").exists()
+
+
+def test_a_users_own_files_are_not_overwritten(job, tmp_path, capsys):
+    source = write_rows(tmp_path / "out/r.jsonl", [{"id": "q1", "text": "Hm", "audio": "q1.wav"}])
+    (tmp_path / "out/q1.wav").write_bytes(recording := sound_file(sweep(8000), 8000))
+    assert job(source) == (1, [])
+    assert "would overwrite" in capsys.readouterr().err
+    assert (tmp_path / "out/q1.wav").read_bytes() == recording
+
+
+def test_another_photo_of_the_same_name_is_not_taken_as_done(job, tmp_path):
+    for day, photo in (("day1", PHOTO), ("day2", PHOTO.rotate(180)), ("copy", PHOTO)):
+        (tmp_path / day).mkdir()
+        photo.save(tmp_path / day / "IMG_1.png")
+    assert [job(tmp_path / day, "Well?")[0] for day in ("day1", "day2", "copy")] == [0, 1, 0]
+
+
+def test_a_rerun_refreshes_labels_and_loses_nothing_to_a_bad_flag(job, seen, tmp_path):
+    job(write_rows(tmp_path / "r.jsonl", [{"id": "a", "text": "x", "metadata": "cat"}]))
+    write_rows(tmp_path / "r.jsonl", ["", {"id": "a", "text": "x", "metadata": [float("nan")]}])
+    status, (result,) = job(tmp_path / "r.jsonl")
+    assert (status, result["source"], result["metadata"], len(seen)) == (0, "line 2", [None], 1)
+    assert job(tmp_path / "r.jsonl", "--redo-changed", "--modalities", "txt") == (1, [result])
+    assert job(tmp_path / "r.jsonl", "--redo-changed", "--modalities", "text")[0] == 0
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a.txt", "results.jsonl"]
 
 
 def test_one_question_over_a_folder(job, tmp_path):
@@ -210,9 +240,15 @@ def test_one_question_over_a_folder(job, tmp_path):
         "sub/a.jpg": muxed("mp4", frames=frames),
         "sub/no name": sound_file(sweep(8000), 8000, "MP3"),
         "notes.txt": b"These are my holiday pictures.\n",
+        "drawing.svg": b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"></svg>',
+        "half.gif": saved(PHOTO, "GIF", append_images=[PHOTO.rotate(180)])[:-999],
+        "earlier/results.jsonl": b'{"fingerprint": ""}\n',
+        "earlier/a.jpg.wav": sound_file(sweep(8000), 8000),
         "._a.jpg": b"a resource fork",
     }
     (tmp_path / "sub").mkdir()
+    (tmp_path / "earlier").mkdir()
+    (tmp_path / "sub/circle").symlink_to(tmp_path)
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     for _ in range(2):  # The second run must not take the first one's sound files for input.
@@ -221,6 +257,7 @@ def test_one_question_over_a_folder(job, tmp_path):
         assert {result["id"]: result.get("text") for result in results} == {
             "a.jpg": "[image] Well? ",
             "broken.png": None,
+            "half.gif": None,
             "moving.gif": "[video] Well? ",
             "sub/a.jpg": "[video] Well? ",
             "sub/no name": "[audio] Well? ",
@@ -232,6 +269,7 @@ def test_a_rerun_does_only_what_is_missing(job, seen, tmp_path, monkeypatch):
     _, first = job(source, "--max-in-flight", 1)
     log = tmp_path / "out/results.jsonl"
     log.write_bytes(log.read_bytes()[:-20])  # As if it was killed while it wrote c's line.
+    (tmp_path / "out/.omni-runtime-partial").mkdir()
     (tmp_path / "out/000001.wav").unlink()
     seen.clear()
     assert job(source) == (0, first)
@@ -265,7 +303,11 @@ def test_a_foreign_results_file_is_left_alone(tmp_path, line):
 
 def test_results_in_format_1_are_picked_up(tmp_path):
     line = {"version": 1, "id": "000001", "source": "line 1", "error": None}
-    line |= {"fingerprint": "b474427e859a2e3d", "text": "Hi", "text_file": "000001.txt"}
+    line |= {
+        "fingerprint": "c808ef8d63f7a0c8-e3b0c44298fc1c14",
+        "text": "Hi",
+        "text_file": "000001.txt",
+    }
     write_rows(tmp_path / "results.jsonl", [line])
     (tmp_path / "000001.txt").write_text("Hi")
     source = write_rows(tmp_path / "p", ["Hello"])

@@ -91,6 +91,16 @@ def test_whisper_understands_the_speech(omni):
     assert rate <= 0.10
 
 
+def test_room_tone_and_clicks_give_no_words(omni, processor):
+    noise = np.random.default_rng(0).normal(size=8 * 16000)
+    rumble = np.fft.irfft(np.fft.rfft(noise) / np.arange(20, 64021) ** 0.7)
+    click = np.where(np.arange(48000) // 20 == 900, 0.5, 0)
+    clips = [0.005 * rumble / rumble.std(), 0.01 * noise[:8000], click]
+    prompt = chat(*(media("audio", clip) for clip in clips), modalities=["text"])
+    (item,) = omni.generate(prompt, SamplingParams(max_tokens=1))
+    assert processor.decode(item.prompt_token_ids).count("(no speech)") == 3
+
+
 def test_audio_longer_than_whispers_window_is_heard_to_its_end(omni, processor):
     talk = omni.generate(QUESTIONS[2:6], SamplingParams(min_tokens=40, max_tokens=40))[1::2]
     middle = soxr.resample(np.concatenate([item.audio for item in talk]), 24000, 16000)

@@ -17,7 +17,7 @@ from omni_stages.whisper import without_silence
 
 TWENTY = SamplingParams(max_tokens=20)
 PHOTO, STRIP = sample_image(), Image.fromarray(sample_video()[1][100:140])
-CLIP = (np.full(1600, 0.1, np.float32), 16000)
+CLIP = (np.sin(np.arange(1600, dtype=np.float32)) / 10, 16000)
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +34,10 @@ def processor(tiny_vlm):
 
 @pytest.fixture
 def heard(monkeypatch):
-    def recognise(_transcriber, samples, _check_wanted):
+    def recognise(_transcriber, samples):
         return "first <image>" if len(samples) == len(CLIP[0]) else "second"
 
-    monkeypatch.setattr("omni_stages.whisper.Transcriber._recognise", recognise)
+    monkeypatch.setattr("omni_stages.whisper.Transcriber.recognise", recognise)
 
 
 def texts(omni, prompts, sampling=TWENTY):

@@ -9,7 +9,7 @@ from media_files import muxed, picture, saved, sweep
 from PIL import Image
 
 from omni_runtime import InputError
-from omni_runtime.media import load_video
+from omni_runtime.media import Video, load_video
 from omni_runtime.media import video as video_module
 from omni_runtime.media.frame_choice import spread_over_time
 from omni_runtime.media.settings import VideoReading
@@ -29,6 +29,10 @@ def open_groups(track):
     track.options = {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0", "crf": "15"}
 
 
+def intra_refresh(track):
+    track.options = {"x264-params": "intra-refresh=1:keyint=8:bframes=0:scenecut=0", "crf": "15"}
+
+
 FILES = {
     "mp4": lambda: muxed("mp4", frames=FRAMES),
     "mov": lambda: muxed("mov", frames=FRAMES),
@@ -45,6 +49,8 @@ WITHOUT_LENGTHS = {
     "fragmented": lambda: muxed(
         "mp4", frames=FRAMES, live=True, muxer_options={"movflags": "frag_keyframe+empty_moov"}
     ),
+    "intra refresh": lambda: muxed("mp4", frames=FRAMES, configure=intra_refresh),
+    "padded gif": lambda: gif()[:-1] + b"\0" * 300,
     "transport stream": lambda: muxed("mpegts", frames=FRAMES),
     "avi with b-frames": lambda: muxed("avi", frames=FRAMES),
 }
@@ -154,6 +160,23 @@ def test_limits(unit, limit):
             InputError, match=f"limit is {limit:,} .media_io_kwargs.video.max_{unit}"
         ):
             read_video(data, VideoReading(**{f"max_{unit}": limit}), None)
+
+
+def test_a_long_last_gap_is_not_counted_twice():
+    video = load_video(muxed("matroska", frames=FRAMES[:4], times=[0, 0.1, 0.2, 60]))
+    assert video.duration == pytest.approx(60.1, abs=0.1)
+
+
+def test_an_array_has_one_scale_and_a_hand_made_video_is_checked():
+    fade = np.float32([1, 100, 200])[:, None, None, None].repeat(3, 3)
+    assert load_video(fade).frames[:, 0, 0, 0].tolist() == [1, 100, 200]
+    assert load_video(Video(fade / 200, [0, 1, 2], 3)).frames.max() == 255
+    for video, cause in (
+        (Video(fade * np.nan, [0, 1, 2], 3), "NaN"),
+        (Video(fade, [0], 3), "1 entries"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            load_video(video)
 
 
 def test_a_sound_file_is_no_video():

@@ -8,11 +8,13 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..errors import InputError
 from ..jobs.job import Job
-from ..jobs.requests import Shared, build_request
+from ..jobs.requests import Shared
 from ..jobs.results import Results
 from ..jobs.rows import file_rows, folder_rows
-from ..prompts import HEAR_VIDEOS, MEDIA_KINDS
+from ..media.sources import local_path
+from ..prompts import HEAR_VIDEOS, MEDIA_KINDS, OUTPUT_TYPES
 from ..sampling_params import SamplingParams
 from .flags import add_engine_flags, positive_int, start_engine
 
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="one request each")
     parser.add_argument(
         "--input",
-        type=Path,
+        type=_named_path,
         metavar="PATH",
         help="run a job that can be resumed: a text file with a prompt on each line, a JSON Lines "
         "file of requests, or a folder of media with one PROMPT to ask about each",
@@ -65,7 +67,11 @@ def run(args: argparse.Namespace) -> int:
         args.voice,
         {HEAR_VIDEOS: True} if args.use_audio_in_video else {},
         {key: values[key] for key in _SAMPLING_FLAGS if values[key] is not None},
-        [args.model, args.deploy_config, sorted(args.output_modalities or ())],
+        [
+            args.model and args.model.rstrip("/"),
+            args.deploy_config,
+            sorted(args.output_modalities or OUTPUT_TYPES),
+        ],
     )
     sampling = SamplingParams(**shared.sampling)
     if args.input is not None:
@@ -73,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.prompts:
         args.usage_error("give a PROMPT or --input")
     args.output_dir.mkdir(parents=True, exist_ok=True)
-    prompts: list[Any] = [build_request({"text": text}, Path(), shared)[0] for text in args.prompts]
+    prompts = [_prompt(text, shared) for text in args.prompts]
     failures = 0
     with start_engine(args) as omni:
         for item in omni.generate(prompts, sampling, py_generator=True, on_error="return"):
@@ -96,6 +102,9 @@ def _run_job(args: argparse.Namespace, shared: Shared) -> int:
         read_rows = partial(folder_rows, args.input, args.prompts[0], args.output_dir)
     else:
         read_rows = partial(file_rows, args.input)
+    for part in shared.media:
+        if (path := local_path(part[part["type"]])) and not path.is_file():
+            raise InputError(f"--{part['type']}: there is no file '{path}'")
     with Results(args.output_dir) as results:
         job = Job(args.input, read_rows, shared, results)
         return (
@@ -105,3 +114,18 @@ def _run_job(args: argparse.Namespace, shared: Shared) -> int:
 
 def _media_part(kind: str, source: str) -> dict[str, str]:
     return {"type": kind, kind: source}
+
+
+def _named_path(text: str) -> Path:
+    if not text:  # It would mean the whole working directory.
+        raise argparse.ArgumentTypeError("expected a path, not an empty string")
+    return Path(text)
+
+
+def _prompt(text: str, shared: Shared) -> dict[str, Any]:
+    content = [*shared.media, {"type": "text", "text": text}] if text else shared.media or ""
+    return {
+        "messages": [{"role": "user", "content": content}],
+        "voice": shared.voice,
+        "mm_processor_kwargs": shared.processor_kwargs,
+    }

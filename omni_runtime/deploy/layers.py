@@ -158,7 +158,7 @@ def _read(path: Path) -> dict[str, Any]:
         content = parse_yaml("".join(read_lines(path)))
     except InputError as error:
         raise ConfigError(str(error)) from error
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"{path}: {describe(error)}") from error
     if not isinstance(content, dict):
         raise ConfigError(f"{path}: expected keys such as 'stages' or 'base_config' at the top")

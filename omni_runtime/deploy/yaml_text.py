@@ -5,12 +5,26 @@ from typing import Any
 
 import yaml
 
+# PyYAML follows YAML 1.1, in which 1e-3 and 2e9 are strings.
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+_TEXT_KEYS = ("env", "stop", "bad_words", "name", "process", "voice", "model", "base_config")
+
+
+def _keep_as_text(node: yaml.Node) -> None:
+    if isinstance(node, yaml.ScalarNode):
+        node.tag = "tag:yaml.org,2002:str" if _EXPONENT.match(node.value) else node.tag
+    else:
+        for child in node.value:
+            _keep_as_text(child[1] if isinstance(child, tuple) else child)
+
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML alone would keep the last of two equal keys and say nothing."""
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            if str(key.value) in _TEXT_KEYS:
+                _keep_as_text(value)
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(
                     None, None, f"duplicate key '{key.value}'", key.start_mark
@@ -19,12 +33,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# PyYAML follows YAML 1.1, in which 1e-3 and 2e9 are strings.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    list("-+.0123456789"),
-)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
 
 
 def parse_yaml(text: str) -> Any:

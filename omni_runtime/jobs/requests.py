@@ -14,6 +14,7 @@ from ..sampling_params import SamplingParams
 from .rows import Row
 
 _KEYS = (*PROMPT_KEYS, *MEDIA_KINDS, "id", "text", "sampling_params", "metadata")
+_SAMPLE_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,29 @@ def build_request(
             )
         content = [*parts, {"type": "text", "text": text}] if text != "" or not parts else parts
         row["messages"] = [{"role": "user", "content": content}]
+    if not row.keys() & {"messages", "prompt", "prompt_token_ids"}:
+        raise InputError("it has no 'text', 'messages' or 'prompt'")
     parsed = parse_prompt(row)
     media = {kind: _anchored(items, folder) for kind, items in parsed.prompt.media.items()}
     prompt = replace(parsed.prompt, media=media, bare=is_plain and not parts)
     return replace(parsed, prompt=prompt), SamplingParams(**shared.sampling | sampling)
+
+
+def media_fingerprint(parsed: ParsedPrompt) -> str | None:
+    """Tells files of one name apart, by their sizes and their ends. None if one is not there."""
+    digest = hashlib.sha256()
+    for path in (item for items in parsed.prompt.media.values() for item in items):
+        if isinstance(path, Path):
+            if not _exists(path):
+                return None
+            try:
+                with path.open("rb") as file:
+                    digest.update(file.read(_SAMPLE_BYTES))
+                    file.seek(max(0, (size := file.seek(0, os.SEEK_END)) - _SAMPLE_BYTES))
+                    digest.update(file.read() + str(size).encode())
+            except (OSError, ValueError):
+                return None
+    return digest.hexdigest()[:16]
 
 
 def _anchored(source: Any, folder: Path) -> Any:

@@ -6,19 +6,27 @@ import json
 import os
 import re
 import shutil
+import unicodedata
 import uuid
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from ..errors import InputError
 
 FORMAT_VERSION = 1
-_LOG, _PARTIAL = "results.jsonl", ".partial"
+_LOG, _PARTIAL = "results.jsonl", ".omni-runtime-partial"
 _FILE_KEYS = ("text_file", "audio_file")
 _MAX_STEM_BYTES = 120
 
 Record = dict[str, Any]
+
+
+def holds_results(folder: Path) -> bool:
+    with suppress(OSError), (folder / _LOG).open("rb") as log:
+        return b'"fingerprint"' in log.readline(4096)
+    return False
 
 
 class Results:
@@ -41,65 +49,77 @@ class Results:
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self.folder / _PARTIAL, ignore_errors=True)
         os.close(self._lock)
 
-    def done(self) -> Iterator[Record]:
-        """The stored rows that succeeded and still have their files."""
-        if not self.log.exists():
-            return
-        with self.log.open("rb") as log:
-            for number, line in enumerate(log, 1):
-                record = self._parse(line, number)
-                if (
-                    record
-                    and record["error"] is None
-                    and all(map(Path.exists, self._files(record)))
-                ):
-                    yield record
+    def succeeded(self) -> Iterator[Record]:
+        if self.log.exists():
+            with self.log.open("rb") as log:
+                records = (self._parse(line, number) for number, line in enumerate(log, 1))
+                yield from (record for record in records if record and record["error"] is None)
 
-    def _files(self, record: Record) -> list[Path]:
-        return [self.folder / record[key] for key in _FILE_KEYS if record.get(key)]
+    def files(self, record: Record) -> list[Path]:
+        return [self.folder / Path(str(record[key])).name for key in _FILE_KEYS if record.get(key)]
+
+    def has_files(self, record: Record) -> bool:
+        return all(map(Path.exists, self.files(record)))
 
     def _parse(self, line: bytes, number: int) -> Record | None:
         try:
             record = json.loads(line)
         except ValueError:
             record = None
-            if not line.strip() or (line[:1] == b"{" and not line.endswith(b"\n")):
-                return None  # The job was killed while it wrote this.
-        if not isinstance(record, dict) or not {"version", "id", "fingerprint", "error"} <= {
-            *record
-        }:
-            raise InputError(f"{self.log}, line {number}, is no result; use another --output-dir")
-        if record["version"] != FORMAT_VERSION:
+            is_torn = not line.endswith(b"\n") and (number > 1 or line[:1] in b"{\0")
+            if is_torn or not line.strip():
+                return None
+        if isinstance(record, dict) and record.get("version") not in (None, FORMAT_VERSION):
             raise InputError(f"{self.log} is in the format of a later release of omni-runtime")
+        keys = {"version", "id", "fingerprint", "error"}
+        if (
+            not isinstance(record, dict)
+            or keys - {*record}
+            or not isinstance(record["id"], str | None)
+        ):
+            raise InputError(
+                f"{self.log}, line {number}, is no result; delete it, or use another --output-dir"
+            )
         return record
 
-    def start(self, redo: Collection[str], reserved: Path) -> None:
-        """Keep what is done, but for the rows in `redo`. No result will overwrite `reserved`."""
+    def foreign_file(self, row_id: str) -> Path | None:
+        """A file that this row, which has no result, would overwrite.
+
+        After a job that did not finish, such a file is taken to be its own.
+        """
+        if (self.folder / _PARTIAL).exists():
+            return None
+        paths = (self.folder / f"{_safe_stem(row_id)}{suffix}" for suffix in (".txt", ".wav"))
+        return next(filter(Path.exists, paths), None)
+
+    def start(self, redo: Collection[str], updates: dict[str, Record]) -> None:
+        """Keep what is done, but for the rows in `redo`. `updates` are new values, by id."""
+        replaced = []
 
         def rewrite(path: Path) -> None:
             with path.open("wb") as log:
-                for record in self.done():
-                    if record["id"] not in redo:
-                        self._stems.update(file.stem.casefold() for file in self._files(record))
-                        log.write(_line(record))
+                for record in self.succeeded():
+                    if record["id"] in redo:
+                        replaced.extend(self.files(record))
+                    else:
+                        self._stems.update(file.stem.casefold() for file in self.files(record))
+                        log.write(_line(record | updates.get(record["id"], {})))
 
-        if reserved.resolve() == self.log.resolve():
-            raise InputError(f"--input cannot be the job's own {_LOG}")
-        if reserved.resolve().parent == self.folder.resolve():
-            self._stems.add(reserved.stem.casefold())
         (self.folder / _PARTIAL).mkdir(exist_ok=True)
         self.write_file(_LOG, rewrite)
+        for path in replaced:
+            path.unlink(missing_ok=True)
+
+    def finish(self) -> None:
+        shutil.rmtree(self.folder / _PARTIAL, ignore_errors=True)
 
     def claim_stem(self, row_id: str) -> str:
         """A file name for the row that is inside the folder, and no other row's on any system."""
-        stem = (
-            re.sub(r"[^\w.-]|^[.-]", "_", row_id).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
-        )
-        if stem != row_id or stem.casefold() in self._stems:
-            stem += "-" + hashlib.sha256(row_id.encode(errors="surrogatepass")).hexdigest()[:10]
+        stem = _safe_stem(row_id)
+        if stem.casefold() in self._stems:
+            stem += _hash_suffix(row_id)
         self._stems.add(stem.casefold())
         return stem
 
@@ -117,8 +137,22 @@ class Results:
             log.write(_line({"version": FORMAT_VERSION} | record))
 
 
+def _safe_stem(row_id: str) -> str:
+    plain = "".join(
+        c if c in " ._-" or unicodedata.category(c)[0] in "LMN" else "_" for c in row_id
+    )
+    stem = re.sub(r"^[ .-]", "_", plain).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
+    return stem if stem == row_id else stem + _hash_suffix(row_id)
+
+
+def _hash_suffix(row_id: str) -> str:
+    return "-" + hashlib.sha256(row_id.encode(errors="surrogatepass")).hexdigest()[:10]
+
+
 def _line(record: Record) -> bytes:
-    text = json.dumps(record, ensure_ascii=False)
+    # JSON has no NaN or infinity, though Python reads and writes them.
+    strict = json.loads(json.dumps(record), parse_constant=lambda _: None)
+    text = json.dumps(strict, ensure_ascii=False)
     # Some readers end a line at these, too. A lone surrogate becomes its JSON escape.
     text = re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)
     return text.encode(errors="backslashreplace") + b"\n"

@@ -3,26 +3,31 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..media.kinds import kind_of
 from ..text_files import read_lines
+from .results import holds_results
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".jl", ".json")
+_DOCUMENT_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".rtf", ".docx")
+_INVISIBLE = " \t\ufeff\u200b\u200c\u200d\u2060"
 _SUFFIXES = {
-    "image": "jpg jpeg png webp gif tif tiff bmp heic heif avif",
-    "audio": "wav flac mp3 ogg oga opus m4a aac",
-    "video": "mp4 m4v mov webm mkv avi",
+    "image": "jpg jpeg jfif png webp gif tif tiff bmp heic heif avif",
+    "audio": "wav flac mp3 ogg oga opus m4a aac aif aiff wma",
+    "video": "mp4 m4v mov webm mkv avi mpg mpeg wmv 3gp",
 }
 
 
 @dataclass(frozen=True)
 class Row:
-    id: str
+    id: str | None
+    """None if it has none that can be used. It then has an `error`."""
     place: str
     """Where a person finds it, such as "line 7"."""
     fields: dict[str, Any]
@@ -34,23 +39,30 @@ def file_rows(path: Path) -> Iterator[Row]:
     """A row without an id gets its number among the rows."""
     if not path.is_file():
         raise InputError(f"--input: '{path}' is not a regular file or a folder")
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        raise InputError(f"--input: '{path}' is a table; save it as text or as JSON Lines")
-    lines = ((number, line.strip()) for number, line in enumerate(read_lines(path), 1))
-    is_json = False
-    for count, (number, line) in enumerate((entry for entry in lines if entry[1]), 1):
-        if count == 1:
-            is_json = _is_json_lines(path, line)
+    if path.suffix.lower() in _DOCUMENT_SUFFIXES:
+        raise InputError(
+            f"--input: '{path}' is a table or a document; save it as plain text or as JSON Lines"
+        )
+    stripped = ((number, line.strip()) for number, line in enumerate(read_lines(path), 1))
+    lines = (entry for entry in stripped if entry[1].strip(_INVISIBLE))
+    first = list(islice(lines, 3))
+    is_json = _is_json_lines(path, [line for _, line in first])
+    for count, (number, line) in enumerate(chain(first, lines), 1):
         row = Row(f"{count:06d}", f"line {number}", {"text": line})
         yield _json_row(row, line) if is_json else row
 
 
-def _is_json_lines(path: Path, first_line: str) -> bool:
-    if path.suffix.lower() in _JSON_SUFFIXES:
-        if first_line == "{" or first_line.startswith("["):
-            raise InputError(f"{path} is one JSON document; write one request on each line instead")
-        return True
-    return first_line.startswith('{"') and first_line.endswith("}")
+def _is_json_lines(path: Path, first_lines: list[str]) -> bool:
+    def is_object(line: str) -> bool:
+        with suppress(ValueError, RecursionError):
+            return isinstance(json.loads(line), dict)
+        return False
+
+    if path.suffix.lower() not in _JSON_SUFFIXES:
+        return any(map(is_object, first_lines))
+    if first_lines and (first_lines[0] in ("{", "[") or first_lines[0].startswith("[{")):
+        raise InputError(f"{path} is one JSON document; write one request on each line instead")
+    return True
 
 
 def _json_row(row: Row, line: str) -> Row:
@@ -62,14 +74,14 @@ def _json_row(row: Row, line: str) -> Row:
             if isinstance(error, json.JSONDecodeError)
             else error
         )
-        return Row(row.id, row.place, {}, f"it is not valid JSON: {cause}")
+        return Row(None, row.place, {}, f"it is not valid JSON: {cause}")
     if isinstance(fields, str):
         return Row(row.id, row.place, {"text": fields})
     if not isinstance(fields, dict):
-        return Row(row.id, row.place, {}, "it must be a JSON object or a string")
+        return Row(None, row.place, {}, "it must be a JSON object or a string")
     given = fields.pop("id", None)
     if given is not None and (type(given) not in (str, int) or given == ""):
-        return Row(row.id, row.place, {}, f"'id' must be a string or a whole number, not {given!r}")
+        return Row(None, row.place, {}, f"'id' must be a string or a whole number, not {given!r}")
     return Row(row.id if given is None else str(given), row.place, fields)
 
 
@@ -84,24 +96,25 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def folder_rows(folder: Path, question: str, output_dir: Path) -> Iterator[Row]:
     """One for each media file, in subfolders too. Its id is its path in the folder."""
-
-    def fail(error: OSError) -> None:
-        raise InputError(f"--input: cannot list '{error.filename}': {error.strerror}")
-
-    output_dir = output_dir.resolve()
-    if folder.resolve() == output_dir:
+    visited = {output_dir.resolve()}
+    if folder.resolve() in visited:
         raise InputError("--output-dir must not be the folder that is read")
-    for parent, folders, names in os.walk(folder, onerror=fail):
-        folders[:] = sorted(
-            name
-            for name in folders
-            if name[0] != "." and Path(parent, name).resolve() != output_dir
-        )
+
+    def is_input(path: Path) -> bool:
+        is_new = path.resolve() not in visited  # Links may lead in a circle.
+        return path.name[0] != "." and is_new and not holds_results(path)
+
+    errors: list[OSError] = []
+    for parent, folders, names in os.walk(folder, onerror=errors.append, followlinks=True):
+        visited.add(Path(parent).resolve())
+        folders[:] = sorted(name for name in folders if is_input(Path(parent, name)))
         for path in (Path(parent, name) for name in sorted(names) if name[0] != "."):
             name = path.relative_to(folder).as_posix()
             # A broken file is read as what its name says, so that it fails with its own cause.
             if kind := (path.is_file() and kind_of(path)) or _kind_by_name(path):
                 yield Row(name, name, {"text": question, kind: f"./{name}"})
+    for error in errors:
+        yield Row(None, str(error.filename), {}, f"cannot list the folder: {error.strerror}")
 
 
 def _kind_by_name(path: Path) -> str | None:

@@ -9,13 +9,14 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..errors import InputError
-from .container import open_container, stated_seconds
+from .container import open_container, sound_track, stated_seconds
 from .settings import AudioReading, check_limit
 from .sources import as_array, check_finite, is_encoded, open_source
 
 _BARE_ARRAY_RATE = 16_000
 _MIN_RATE, _MAX_RATE = 1_000, 768_000
 _SILENT_SHARE = 1e-3  # Of the loudest channel's energy.
+_LOUDEST_FLOAT = 64  # Beyond it, they are 16-bit values that were cast and not scaled.
 _BLOCK_SAMPLES = 2**16
 # Their frames stand alone, and tags or padding may lie between them.
 _RESYNCING_FORMATS = ("mp3", "aac")
@@ -77,7 +78,10 @@ def _check_rate(rate: float) -> None:
 
 def _as_floats(samples: np.ndarray) -> np.ndarray:
     if samples.dtype.kind == "f":
-        return samples.astype(np.float32, copy=False)
+        samples = samples.astype(np.float32, copy=False)
+        if (peak := max(-samples.min(), samples.max())) > 2**16:
+            raise InputError(f"float samples must lie from -1 to 1, and these reach {peak:.3g}")
+        return samples / 2**15 if peak > _LOUDEST_FLOAT else samples
     bits, unsigned = 8 * samples.dtype.itemsize, samples.dtype.kind == "u"
     if bits > 16 and not unsigned:
         # A list of 16-bit samples becomes a wider array, in which they would pass for silence.
@@ -90,14 +94,14 @@ def _as_floats(samples: np.ndarray) -> np.ndarray:
 
 def _mono(read_blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
     """The mean of the channels that sound. Blocks are `[channels, samples]`."""
-    sums, energy = [], np.zeros(())
+    sums, energy = bytearray(), np.zeros(())  # It grows in place, with no second copy.
     for block in read_blocks():
         check_finite(block)
-        sums.append(block.sum(0))
+        sums += block.sum(0).tobytes()
         energy = energy + np.einsum("cs,cs->c", block, block)
     if not sums:
         raise InputError("the file holds no samples")
-    total = np.concatenate(sums)
+    total = np.frombuffer(sums, np.float32)
     if np.einsum("s,s", total, total) < 0.01 * energy.max():  # One side is wired in reverse.
         return np.concatenate([block[energy.argmax()] for block in read_blocks()])
     total /= max(1, np.count_nonzero(energy > _SILENT_SHARE * energy.max()))
@@ -107,32 +111,32 @@ def _mono(read_blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
 def decode_sound_track(file: BinaryIO, settings: AudioReading) -> Audio | None:
     """None if the file has none."""
     with open_container(file, "audio") as container:
-        if not container.streams.audio:
+        if (track := sound_track(container)) is None:
             return None
-        check_limit(settings, "seconds", stated_seconds(container))
-        codec = container.streams.audio[0].codec_context
-        if codec is None or not codec.sample_rate:
+        if track.codec_context is None or not (rate := track.codec_context.sample_rate):
             raise InputError("cannot decode the audio: it is empty, or its codec is unknown")
-        rate = codec.sample_rate
+        check_limit(settings, "seconds", stated_seconds(container))
+        if not stated_seconds(container):  # Reading the packets' times takes no memory.
+            start, tick = track.start_time or 0, float(track.time_base)
+            for packet in container.demux(track):
+                check_limit(settings, "seconds", ((packet.pts or start) - start) * tick)
     _check_rate(rate)
     return Audio(_mono(lambda: _blocks(file, rate, settings)), rate)
 
 
 def _blocks(file: BinaryIO, rate: int, settings: AudioReading) -> Iterator[np.ndarray]:
     with open_container(file, "audio") as container:
-        track, count = container.streams.audio[0], 0
-        for frame in _converted(_frames(container), track.layout, rate):
+        track, count = sound_track(container), 0
+        for frame in _converted(_frames(container, track), track.layout, rate):
             count += frame.samples
             check_limit(settings, "seconds", count / rate)
             yield frame.to_ndarray().reshape(frame.samples, -1).T
-        if container.format.name == "flac" and count < (track.duration or 0):
-            raise InputError(f"the file is cut off: it has {count:,} of {track.duration:,} samples")
 
 
-def _frames(container: Any) -> Iterator[Any]:
+def _frames(container: Any, track: Any) -> Iterator[Any]:
     import av
 
-    for packet in container.demux(audio=0):
+    for packet in container.demux(track):
         try:
             yield from packet.decode()
         except av.InvalidDataError:

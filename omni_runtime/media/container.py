@@ -37,3 +37,11 @@ def picture_track(container: Any) -> Any:
 
     cover = av.stream.Disposition.attached_pic
     return next((track for track in container.streams.video if not track.disposition & cover), None)
+
+
+def sound_track(container: Any) -> Any:
+    """The one that a player would choose, or None."""
+    import av
+
+    default = av.stream.Disposition.default
+    return max(container.streams.audio, key=lambda t: bool(t.disposition & default), default=None)

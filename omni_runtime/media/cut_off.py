@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from ..errors import InputError
@@ -16,20 +17,26 @@ _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"skip", b"wide")
 def check_not_cut_off(file: BinaryIO) -> None:
     """Formats that state no length pass."""
     size, head = file.seek(0, io.SEEK_END), _read(file, 0, 12)
+    may_end_in_zeros = True
     if head.startswith(b"RIFF"):
         stated = _riff_end(file, size)
+    elif head.startswith(b"RF64"):
+        length = int.from_bytes(_read(file, 20, 8), "little")
+        stated = length - _SLACK_BYTES if length < 2**62 else 0
     elif head.startswith(b"FORM"):
         stated = int.from_bytes(head[4:8]) - _SLACK_BYTES
     elif head[4:8] in _MP4_BOXES:
-        stated = _mp4_end(file, size)
-    elif head.startswith(b"\x1a\x45\xdf\xa3"):
-        stated = _matroska_end(file)
+        stated = _mp4_end(file)
     elif head.startswith(b"GIF8"):
-        stated = 0 if b"\0;" in _read(file, max(0, size - _SLACK_BYTES), _SLACK_BYTES) else size + 1
+        stated = _gif_end(file)
+    elif head.startswith(b"\x1a\x45\xdf\xa3"):
+        stated, may_end_in_zeros = _matroska_end(file), False
     elif head.startswith(b"OggS"):
-        stated = _ogg_end(file, size)
+        stated, may_end_in_zeros = max(_ogg_end(file, size), size), False
     else:
-        stated = _mp3_end(file)
+        stated, may_end_in_zeros = _mp3_end(file), False
+    if stated <= size and not may_end_in_zeros:
+        _check_not_zero_filled(file, stated)
     file.seek(0)
     if stated > size:
         raise InputError(
@@ -53,15 +60,44 @@ def _riff_end(file: BinaryIO, size: int) -> int:
     return 0
 
 
-def _mp4_end(file: BinaryIO, size: int) -> int:
-    position = 0
+def _check_not_zero_filled(file: BinaryIO, end: int) -> None:
+    """A download that was given its room first, and then broke off."""
+    length = min(end // 8, 2**16)
+    if length >= 1500 and not any(_read(file, end - length, length)):
+        raise InputError("the file is cut off: its end is nothing but zeros")
+
+
+def mp4_boxes(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
+    """The kind, start and length of each at the top level, up to one that runs to the end."""
+    size, position = file.seek(0, io.SEEK_END), 0
     while position + 16 <= size:
         box = _read(file, position, 16)
         length = int.from_bytes(box[:4])
         length = int.from_bytes(box[8:]) if length == 1 else length
-        if length < 8 or (position + length > size and box[4:8] not in _MP4_BOXES):
-            return 0  # A box that runs to the end, or a maker's trailer.
+        if length < 8:
+            return
+        yield box[4:8], position, length
         position += length
+
+
+def _mp4_end(file: BinaryIO) -> int:
+    """A maker's trailer is no box of these kinds."""
+    return max(
+        (at + length for kind, at, length in mp4_boxes(file) if kind in _MP4_BOXES), default=0
+    )
+
+
+def _gif_end(file: BinaryIO) -> int:
+    def palette_bytes(position: int) -> int:
+        flags = sum(_read(file, position, 1))
+        return (flags >> 7) * 6 << (flags & 7)
+
+    position = 13 + palette_bytes(10)
+    while (kind := _read(file, position, 1)) in (b"!", b","):  # An extension, or a frame.
+        position += 2 if kind == b"!" else 11 + palette_bytes(position + 9)
+        while length := sum(_read(file, position, 1)):
+            position += length + 1
+        position += 1
     return position
 
 

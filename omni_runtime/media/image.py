@@ -1,24 +1,20 @@
 """Images as RGB arrays."""
 
-import functools
 import io
-import struct
 import threading
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms
 
 from ..errors import InputError
+from .pillow_files import open_image
 from .settings import ImageReading, check_limit
 from .sources import as_array, is_encoded, open_source
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _LOAD_LOCK = threading.Lock()
-# Pillow would hand the first two to another program, and cannot read the pixels of the others.
-_REFUSED_FORMATS = ("EPS", "WMF", "MPEG", "BUFR", "GRIB", "HDF5")
-_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error)
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -42,40 +38,19 @@ def read_image(source: Any, settings: ImageReading) -> np.ndarray:
             return _rgb(_loaded(source))
         if is_encoded(source):
             with open_source(source, settings) as file:
-                return _decode(Image.open(file, formats=_formats()), settings)
-    except InputError:
+                return _decode(file, settings)
+    except (InputError, MemoryError):
         raise
-    except UnidentifiedImageError as error:
-        raise InputError(
-            "it is not an image in a known format, or its header is cut off"
-        ) from error
-    except Image.DecompressionBombError as error:
-        raise InputError(f"it has too many pixels: {error}") from error
-    except _DECODING_ERRORS as error:
+    except Exception as error:  # A damaged file can make a decoder raise anything.
         raise InputError(f"cannot decode the image; it is cut off or damaged: {error}") from error
     array = _channels_last(as_array(source, "a path, URL, bytes, PIL image or array"))
     check_limit(settings, "pixels", array.shape[0] * array.shape[1])
     return _rgb(_from_array(array))
 
 
-def is_animated(file: BinaryIO) -> bool | None:
-    """Whether it is a GIF with several frames. None if it is not an image."""
-    with suppress(Image.DecompressionBombError, *_DECODING_ERRORS):
-        image: Any = Image.open(file, formats=_formats())
-        return image.format == "GIF" and image.is_animated
-    return None
-
-
-@functools.cache
-def _formats() -> list[str]:
-    import pi_heif
-
-    Image.init()
-    pi_heif.register_heif_opener()
-    return [name for name in Image.ID if name not in _REFUSED_FORMATS]
-
-
-def _decode(image: Image.Image, settings: ImageReading) -> np.ndarray:
+def _decode(file: BinaryIO, settings: ImageReading) -> np.ndarray:
+    if (image := open_image(file)) is None:
+        raise InputError("it is not an image in a known format, or its header is cut off")
     width, height = image.size
     check_limit(settings, "pixels", width * height)
     if (factor := settings.reduction(width, height)) > 1:
@@ -98,7 +73,7 @@ def _loaded(image: Image.Image) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> Any:
-    with suppress(*_DECODING_ERRORS):  # Broken metadata does not spoil the picture.
+    with suppress(Exception):  # Broken metadata does not spoil the picture.
         return image.getexif().get(ExifTags.Base.Orientation)
     return None
 
@@ -129,7 +104,8 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deeper pixels to white."""
     if image.mode == "F" or image.mode.startswith("I"):
         pixels = as_array(image, "an image")
-        is_deep = image.mode.startswith("I;16")  # Even if it is so dark that it would fit 8 bits.
+        # A 16-bit image may be so dark that it would fit 8 bits.
+        is_deep = image.mode.startswith("I;16") or (image.mode == "I" and pixels.max() > 255)
         grey = _from_array((pixels >> 8 if is_deep else pixels)[:, :, None])
         if (clear := image.info.get("transparency")) is not None:
             return Image.fromarray(
@@ -151,14 +127,19 @@ def _channels_last(array: np.ndarray) -> np.ndarray:
     return array
 
 
+def as_eight_bits(array: np.ndarray) -> np.ndarray:
+    if array.dtype == np.uint8:
+        return array
+    lowest, highest = array.min(), array.max()
+    if array.dtype.kind == "f" and lowest > -0.25 and highest < 1.5:
+        array = array.clip(0, 1) * 255  # Resizing overshoots the range a little.
+    elif array.dtype == np.uint16 and highest > 255:
+        array = array >> 8
+    elif lowest < 0 or highest > 255:
+        raise InputError("pixel values must lie from 0 to 255, or from 0.0 to 1.0, or be uint16")
+    return array.round().astype(np.uint8)
+
+
 def _from_array(array: np.ndarray) -> Image.Image:
-    if array.dtype != np.uint8:
-        lowest, highest, is_float = array.min(), array.max(), array.dtype.kind == "f"
-        if is_float and lowest > -0.25 and highest < 1.5:
-            array = array.clip(0, 1) * 255  # Resizing overshoots the range a little.
-        elif lowest < 0 or highest > (255 if is_float else 65535):
-            raise InputError("pixel values must be 8-bit, 16-bit, or floats up to 1.0 or 255")
-        elif highest > 255:
-            array = array >> 8
-        array = array.round().astype(np.uint8)
+    array = as_eight_bits(array)
     return Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array)

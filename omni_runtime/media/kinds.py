@@ -3,19 +3,21 @@
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import InputError
-from .container import open_container, picture_track
-from .image import is_animated
+from .container import open_container, picture_track, sound_track
+from .pillow_files import open_image
 
 
 def kind_of(path: Path) -> str | None:
     """From the header alone. None if it is none of them, or cannot be read."""
-    with suppress(OSError, InputError), path.open("rb") as file:
-        if (animated := is_animated(file)) is not None:
-            return "video" if animated else "image"
+    # Whatever a damaged file makes a decoder raise, it is the same answer.
+    with suppress(Exception), path.open("rb") as file:
+        if file.read(4) == b"%PDF":  # FFmpeg would find the pictures in it.
+            return None
+        if (image := open_image(file)) is not None:
+            return "video" if image.format == "GIF" and image.is_animated else "image"
         with open_container(file, "file") as container:
             if (track := picture_track(container)) is not None and track.width:
                 return "video"
-            if container.streams.audio and container.streams.audio[0].codec_context.sample_rate:
+            if sound_track(container).codec_context.sample_rate:
                 return "audio"
     return None

@@ -24,7 +24,7 @@ class _Pictures(_Keys):
 
 class ImageReading(_Pictures):
     max_bytes: PositiveInt = 500_000_000
-    max_pixels: PositiveInt = 160_000_000  # Pillow itself refuses more than 179 million.
+    max_pixels: PositiveInt = 210_000_000
 
 
 class AudioReading(_Keys):

@@ -10,6 +10,7 @@ import threading
 import time
 import urllib.parse
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -45,13 +46,14 @@ def open_source(source: Any, settings: _Settings) -> BinaryIO:
 
 def local_path(source: Any) -> Path | None:
     """The file that a source names, if it names one."""
-    if isinstance(source, str) and _scheme(source) == "file":
-        return Path(urllib.request.url2pathname(urllib.parse.urlparse(source).path))
-    if isinstance(source, os.PathLike) or (
-        isinstance(source, str) and _scheme(source) not in ("data", "http", "https")
-    ):
-        return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on '~name.jpg')
-    return None
+    scheme = _scheme(source) if isinstance(source, str) else ""
+    if not isinstance(source, str | os.PathLike) or scheme in ("data", "http", "https"):
+        return None
+    with suppress(ValueError):  # Such a name fails when it is opened.
+        if isinstance(source, str) and scheme == "file":
+            source = urllib.request.url2pathname(urllib.parse.urlparse(source).path)
+        source = os.path.expanduser(source)  # noqa: PTH111 (Path's raises on '~name.jpg')
+    return Path(source)
 
 
 def _scheme(source: str) -> str:
@@ -102,7 +104,7 @@ def _copy_of(file: Any, settings: _Settings) -> BinaryIO:
     """From its start, and left open: several prompts may hold the same file object."""
     try:
         with _FILE_OBJECT_LOCK:
-            if file.seekable():
+            if hasattr(file, "seekable") and file.seekable():
                 file.seek(0, io.SEEK_END)
                 check_limit(settings, "bytes", file.tell())
                 file.seek(0)
