@@ -93,8 +93,8 @@ def preparing(scratch: Path) -> None:
             pairs = [(seconds(partial(theirs, photo)), seconds(ours)) for _ in range(22)][1:]
             baseline, own = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
             print(
-                f"A {size[0]}x{size[1]} JPEG of {photo.stat().st_size / 1e6:.1f} MB to model input: "
-                f"{own:.0f} ms, against {baseline:.0f} ms for {type(processor).__name__}: "
+                f"A {size[0]}x{size[1]} JPEG of {photo.stat().st_size / 1e6:.1f} MB to model "
+                f"input: {own:.0f} ms, against {baseline:.0f} ms for {type(processor).__name__}: "
                 f"{baseline / own:.2f}x"
             )
 
@@ -149,9 +149,9 @@ async def _sharing(photos: list[Path]) -> None:
         arrivals.append(time.perf_counter())
         other.cancel()
         print(
-            f"During {arrivals[-1] - began:.0f} s on a 24-megapixel photo with splitting, at worst: "
-            f"status {max(status_times):.3f} s, abort {max(abort_times):.3f} s, pause in another "
-            f"reply {max(after - before for before, after in pairwise(arrivals)):.2f} s"
+            f"During {arrivals[-1] - began:.0f} s on a 24-megapixel photo with splitting, at "
+            f"worst: status {max(status_times):.3f} s, abort {max(abort_times):.3f} s, pause in "
+            f"another reply {max(after - before for before, after in pairwise(arrivals)):.2f} s"
         )
 
 
@@ -168,7 +168,8 @@ def job(scratch: Path) -> None:
 
     def start(count: int, output: str) -> subprocess.Popen[bytes]:
         (scratch / "rows.jsonl").write_text("\n".join(rows[:count]))
-        flags = f"--executor inline --modalities text --max-tokens 8 --set load_format=dummy -o {output}"
+        flags = f"--executor inline --modalities text --max-tokens 8 -o {output}"
+        flags += " --set load_format=dummy"
         command = [sys.executable, "-m", "omni_runtime", "generate", "--input", "rows.jsonl"]
         return subprocess.Popen([*command, "--model", model, *flags.split()], cwd=scratch)
 

@@ -190,7 +190,7 @@ def _mllama(_, sizes):
     text = text_config(
         sizes, tokenizer, num_hidden_layers=layers, cross_attention_layers=[1, layers - 1]
     )
-    text["vocab_size"] -= 1  # As in the real model, the image's token has no logit.
+    text["vocab_size"] -= text["vocab_size"] == len(tokenizer)  # The image token has no logit.
     vision = siglip(sizes) | {"num_global_layers": 1, "intermediate_layers_indices": [0]}
     vision |= {
         "attention_heads": vision.pop("num_attention_heads"),
@@ -267,6 +267,7 @@ def _randomise(model):
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1:
                 gain = 0.7 if name.startswith("token2wav") else 1.5
+                gain /= 5 if "conv_post" in name else 1  # So that no sample is clipped.
                 parameter.normal_(0, gain / parameter[0].numel() ** 0.5)
             else:
                 parameter.normal_(

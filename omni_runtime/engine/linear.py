@@ -1,11 +1,16 @@
 """A projection whose weight is laid out for the device's fastest matmul."""
 
+import os
 import platform
 
 import torch
 import torch.nn.functional as F
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+# oneDNN and torch each keep a kernel for every count of rows, 1,024 by default. Over a long job
+# that adds 250 MB, while making one again takes about a millisecond.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "256")
 
 
 class Linear:

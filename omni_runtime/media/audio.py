@@ -116,7 +116,8 @@ def decode_sound_track(file: BinaryIO, settings: AudioReading) -> Audio | None:
         if track.codec_context is None or not (rate := track.codec_context.sample_rate):
             raise InputError("cannot decode the audio: it is empty, or its codec is unknown")
         check_limit(settings, "seconds", stated_seconds(container))
-        if not stated_seconds(container):  # Reading the packets' times takes no memory.
+        # A live recording states no length, or that of its first part. Its packets tell.
+        if not stated_seconds(container) or "webm" in container.format.name:
             start, tick = track.start_time or 0, float(track.time_base)
             for packet in container.demux(track):
                 check_limit(settings, "seconds", ((packet.pts or start) - start) * tick)
