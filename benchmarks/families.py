@@ -82,7 +82,10 @@ async def measure(kind: str, folder: Path) -> str:
                 ours = await our_replies(omni, chats)
             times.append(time.perf_counter() - began)
     own, equal = (times[0] + times[2]) / 2, sum(a == b for a, b in zip(ours, theirs, strict=True))
-    return f"{kind}: {own:.1f} s, against {times[1]:.1f} s: {times[1] / own:.2f}x; {equal} of 16 replies equal"
+    return (
+        f"{kind}: {own:.1f} s, against {times[1]:.1f} s: {times[1] / own:.2f}x; "
+        f"{equal} of 16 replies equal"
+    )
 
 
 def main() -> None:

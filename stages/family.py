@@ -160,3 +160,13 @@ def find_family(config: dict[str, Any]) -> type[Family]:
         )
     module, name = _FAMILIES[model_type].split(":")
     return getattr(importlib.import_module(f".{module}", __package__), name)
+
+
+def quieten_transformers() -> None:
+    """Its notices about configs, and its loading bars, are nothing that a user can act on."""
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
+    )

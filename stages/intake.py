@@ -99,7 +99,8 @@ class Intake:
                 num_tokens += len(self._family.tokenise(heard[-1]))
                 if num_tokens >= self._engine.max_model_len:
                     raise InputError(
-                        f"the words of a clip take more than the context of {self._engine.max_model_len} tokens"
+                        "the words of a clip take more than the context of "
+                        f"{self._engine.max_model_len} tokens"
                     )
             return MediaItem(" ".join(filter(None, heard)), 0, [])
 

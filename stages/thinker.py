@@ -22,7 +22,7 @@ from omni_runtime.stage import (
     StageContext,
 )
 
-from .family import Family, find_family
+from .family import Family, find_family, quieten_transformers
 from .intake import Intake
 from .media_cache import MediaCache
 from .prompt_reader import PromptReader
@@ -55,7 +55,7 @@ class Thinker(Stage):
         super().__init__(settings, context)
         if context.model is None:
             raise ConfigError("it has no 'model'")
-        _quieten_transformers()
+        quieten_transformers()
         device = torch.device(context.device)
         self._family = self.load_family(context.model, device)
         self._family.tokenizer.no_truncation()
@@ -125,13 +125,3 @@ class Thinker(Stage):
 
     def num_waiting(self) -> int:
         return len(self._engine.scheduler.waiting)
-
-
-def _quieten_transformers() -> None:
-    """Its notices about configs, and its loading bars, are nothing that a user can act on."""
-    from transformers.utils import logging
-
-    logging.set_verbosity_error()
-    logging.set_tqdm_hook(
-        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
-    )

@@ -101,16 +101,12 @@ def test_the_example_runs_with_its_flags(tiny_config, tmp_path, monkeypatch):
     assert len((tmp_path / "logs" / "requests.jsonl").read_text().splitlines()) == 2
 
 
-def test_the_stage_in_the_docs_works(tiny_vlm, tiny_voice, tmp_path):
-    page = (ROOT / "docs" / "adding-a-stage.md").read_text(encoding="utf-8")
-    for language, name in (("python", "volume.py"), ("yaml", "quiet.yaml")):
-        (tmp_path / name).write_text(page.split(f"```{language}\n")[1].split("```")[0])
-
+def test_the_custom_stage_example_works(tiny_vlm, tiny_voice):
     def speech(deploy_config):
         options = {"executor": "inline", "voice": tiny_voice, "stage_0_devices": "cpu"}
         with Omni(tiny_vlm, deploy_config=deploy_config, **options) as omni:
             return omni.generate("Hello", SamplingParams(max_tokens=40))[1].audio
 
-    quiet = speech(tmp_path / "quiet.yaml")
+    quiet = speech(ROOT / "examples/custom_stage/quiet.yaml")
     assert quiet.any()
     assert torch.equal(2 * quiet, speech("vlm_voice"))

@@ -12,6 +12,7 @@ from media_files import picture, sweep
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny_families import FAMILIES, load_reference, reference_inputs, write_family
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omni_runtime import ConfigError, InputError, Omni, SamplingParams
 from omni_runtime.media.settings import MediaReading
@@ -281,3 +282,21 @@ def test_a_model_with_no_chat_template_takes_plain_text(folder_of, tmp_path):
     assert len(our_reply(thinker, "Once")[0]) == 4
     with pytest.raises(InputError, match="no chat template"):
         thinker.prepare(request(chat("Once")))
+
+
+@pytest.mark.real_weights
+def test_a_real_text_model_equals_transformers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, questions = (
+        AutoTokenizer.from_pretrained(name),
+        ["What is the capital of France?", "Hi"],
+    )
+    with Omni(name, executor="inline", output_modalities=["text"]) as omni:
+        items = omni.generate(questions, SamplingParams(max_tokens=REPLY_TOKENS))
+    for question, item in zip(questions, items, strict=True):
+        inputs = reference_inputs("llama", tokenizer, [chat(question)["messages"]])
+        assert (item.prompt_token_ids, item.outputs[0].token_ids) == their_reply(
+            "llama", model, inputs
+        )
+    assert "Paris" in items[0].text

@@ -29,7 +29,22 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(folder):
-    return load_reference(KIND, folder)
+    model, processor = load_reference(KIND, folder)
+
+    def with_mask(_talker, args, options):
+        """In 5.27, `generate` drops a mask of all ones. Without one, the talker skips its opening
+        codes and its three-axis positions, which it does apply in a padded batch.
+        """
+        new = (
+            options["input_ids"]
+            if options.get("inputs_embeds") is None
+            else options["inputs_embeds"]
+        )
+        length = options["cache"].get_seq_length() + new.shape[1]
+        return args, options | {"attention_mask": torch.ones(1, length, dtype=torch.long)}
+
+    model.talker.register_forward_pre_hook(with_mask, with_kwargs=True)
+    return model, processor
 
 
 def their_speech(model, inputs, speaker, monkeypatch, **options):
@@ -71,7 +86,7 @@ def test_text_and_speech_codes_equal_transformers_through_ray(
         )
     sounding = Video(frames["video"], list(range(6)), 6, Audio(clip, 16000))
     prompts.append(chat(media("video", sounding), "Hear this."))
-    options = {"audio": [clip], "load_audio_from_video": True}
+    options = {"audio": [clip], "load_audio_from_video": True, "audio_from_video_indices": [0]}
     inputs = reference_inputs(KIND, processor, [chat(frames, "Hear this.")["messages"]], **options)
     expected.append(their_speech(model, inputs, "Chelsie", monkeypatch, use_audio_in_video=True))
 

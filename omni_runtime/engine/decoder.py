@@ -30,7 +30,7 @@ class DecoderConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     rope_sections: tuple[int, ...] = ()
-    """If positions have three axes: the lengths of the runs of frequencies that take each in turn."""
+    """If positions have three axes: how many frequencies take each, in turn."""
     cross_layers: tuple[int, ...] = ()
     """These attend to a request's `cross_states`, and not to its tokens."""
     input_only_tokens: int = 0

@@ -104,7 +104,7 @@ def _mono(read_blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
     total = np.frombuffer(sums, np.float32)
     if np.einsum("s,s", total, total) < 0.01 * energy.max():  # One side is wired in reverse.
         return np.concatenate([block[energy.argmax()] for block in read_blocks()])
-    total /= max(1, np.count_nonzero(energy > _SILENT_SHARE * energy.max()))
+    total /= max(1, int(np.count_nonzero(energy > _SILENT_SHARE * energy.max())))
     return total
 
 

@@ -14,7 +14,14 @@ from omni_runtime.engine.decoder import Decoder, DecoderConfig
 from omni_runtime.engine.weights import Weights
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
-from ..family import Family, MediaItem, ModelInput, Rendered, stored_eos_token_ids
+from ..family import (
+    Family,
+    MediaItem,
+    ModelInput,
+    Rendered,
+    quieten_transformers,
+    stored_eos_token_ids,
+)
 from .modules import load_module, normalised
 from .text_config import refuse_quantised
 
@@ -22,6 +29,7 @@ _HELLO = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
 
 
 def read_config(folder: Path) -> Any:
+    quieten_transformers()
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Its validators raise several unrelated types.

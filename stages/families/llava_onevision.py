@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import LlavaOnevisionModel
+from transformers import BaseImageProcessor, LlavaOnevisionModel
 
 from omni_runtime.engine.weights import Weights
 from omni_runtime.media import Video
@@ -46,8 +46,8 @@ class LlavaOneVision(TransformersFamily):
             return self._video(content)
         image, processor = _not_too_thin(channels_first(content)), self.processor.image_processor
         # The processor's own call would count the images, and here it sees just one.
-        inputs = super(type(processor), processor).preprocess(
-            [image], [1 if options["alone"] else 2], do_pad=False, **IN_EIGHT_BITS
+        inputs = BaseImageProcessor.preprocess(
+            processor, [image], [1 if options["alone"] else 2], do_pad=False, **IN_EIGHT_BITS
         )
         text = self.processor.replace_image_token(inputs, 0)
         encoded: list[torch.Tensor] = []

@@ -58,6 +58,5 @@ class Speakers:
             if isinstance(voice, str) and voice.casefold() == name.casefold():
                 return speaker
         wanted = f"'{voice[:100]}'" if isinstance(voice, str) else "a clip"
-        raise InputError(
-            f"voice: {wanted} is not one of this model's speakers; {suggest(wanted, self._speakers)}"
-        )
+        hint = suggest(wanted, self._speakers)
+        raise InputError(f"voice: {wanted} is not one of this model's speakers; {hint}")
