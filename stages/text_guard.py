@@ -1,5 +1,6 @@
 """Keeps users' text from being read as control tokens or media markers."""
 
+import re
 from collections.abc import Iterable
 
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -35,3 +36,10 @@ class TextGuard:
 
     def protect(self, text: str) -> str:
         return text.translate(self._breaks)
+
+
+def exposed(protected: str, tokens: Iterable[str]) -> str:
+    """The text with these tokens made whole again."""
+    for token in tokens:
+        protected = re.sub(f"{_BREAK}?".join(map(re.escape, token)), token, protected)
+    return protected

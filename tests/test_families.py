@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -214,6 +215,33 @@ def test_mllamas_image_token_has_no_logit_to_penalise_or_report(folder_of):
     assert first.prompt_logprobs[first.prompt_token_ids.index(token)][token].logprob == -np.inf
 
 
+def test_mllamas_images_wait_for_memory(folder_of):
+    thinker, (one, _, _, two, three) = (
+        build_stage(Thinker, folder_of("mllama")),
+        prompts_for("mllama")[2:],
+    )
+    scheduler, expected = thinker._engine.scheduler, our_reply(thinker, one)[1]
+    scheduler.max_cross_rows = thinker.prepare(request(two)).num_cross_rows
+    with pytest.raises(InputError, match=r"its 3 image.* there is memory for"):
+        our_reply(thinker, three)
+    thinker.add(first := request(two, "first"), thinker.prepare(first))
+    chunks = run_stage(thinker, request(one))
+    assert [chunk.request_id for chunk in chunks] == ["first"] * REPLY_TOKENS + ["r"] * len(
+        expected
+    )
+    assert tokens_of(chunks[REPLY_TOKENS:]) == expected
+
+
+def test_reasoning_is_not_spoken_and_the_template_can_drop_it_from_history(folder_of):
+    thinker = build_stage(Thinker, folder_of("qwen3"))
+    thinker._family.processor.chat_template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}{{ enable_thinking }}"
+    messages = [{"role": role, "content": "<think>a</think>b"} for role in ("assistant", "user")]
+    for spoken, ending in ((False, ""), (True, "False")):
+        asking = replace(request({"messages": messages}), has_consumer=spoken)
+        text = thinker._family.tokenizer.decode(thinker.prepare(asking).token_ids)
+        assert text == f"b|<think>a</think>b|{ending}"
+
+
 def test_qwens_pixel_bounds(folder_of, tmp_path):
     kind, photo = "qwen2_5_vl", image(2000, 1500)
     (model, processor), thinker = (
@@ -236,6 +264,8 @@ def test_qwens_pixel_bounds(folder_of, tmp_path):
         < thinker._family.prepare_item("image", np.asarray(photo["image"]), {}).num_rows
         <= 1280
     )
+    with pytest.raises(InputError, match="more than the model's context"):
+        thinker.prepare(request(chat(image(9, 9), mm_processor_kwargs={"min_pixels": 9e8})))
     for bad in ({"max_pixels": "many"}, {"min_pixels": 9, "max_pixels": 8}, {"min_pixels": 0}):
         with pytest.raises(InputError, match="min_pixels and max_pixels must be"):
             thinker.prepare(request(chat("Hi", mm_processor_kwargs=bad)))

@@ -49,9 +49,13 @@ class Engine:
         page_bytes = (
             config.num_cached_layers * torch.Size(page_shape).numel() * decoder.dtype.itemsize
         )
-        budget = settings.kv_cache_memory_bytes or spare_bytes(
-            decoder.device, gpu_memory_utilization, decoder.weights.bytes_read
+        spare = spare_bytes(decoder.device, gpu_memory_utilization, decoder.weights.bytes_read)
+        # Keys and values of cross-attention are kept beside the pages, and get the other half.
+        budget = settings.kv_cache_memory_bytes or spare // (2 if config.cross_layers else 1)
+        row_bytes = (
+            len(config.cross_layers) * page_bytes // config.num_cached_layers // page_shape[0]
         )
+        max_cross_rows = max(0, spare - budget) // row_bytes if row_bytes else 0
         useful_pages = settings.max_num_seqs * -(-context // settings.page_size)
         num_pages = min(budget // page_bytes, useful_pages)
         if num_pages < 1:
@@ -70,7 +74,11 @@ class Engine:
             device=decoder.device,
         )
         self.scheduler = Scheduler(
-            num_pages, settings.page_size, settings.max_num_seqs, settings.max_num_batched_tokens
+            num_pages,
+            settings.page_size,
+            settings.max_num_seqs,
+            settings.max_num_batched_tokens,
+            max_cross_rows,
         )
         self._sequences: dict[str, Sequence] = {}
 
@@ -95,6 +103,11 @@ class Engine:
     def add(self, sequence: Sequence) -> None:
         self._check_prompt(len(sequence.token_ids), sequence.token_ids, sequence.prompt_complete)
         self.check_sampling(sequence.sampling)
+        if sequence.num_cross_rows > self.scheduler.max_cross_rows:
+            raise InputError(
+                f"its {len(sequence.cross_states)} image(s) take {sequence.num_cross_rows} rows of "
+                f"cross-attention, and there is memory for {self.scheduler.max_cross_rows}"
+            )
         self._sequences[sequence.request_id] = sequence
         self.scheduler.add(sequence)
 

@@ -23,8 +23,15 @@ class Slice:
 class Scheduler:
     """First come, first served. When pages run out, the newest request is recomputed later."""
 
-    def __init__(self, num_pages: int, page_size: int, max_seqs: int, max_tokens: int) -> None:
-        self.num_pages = num_pages
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        max_seqs: int,
+        max_tokens: int,
+        max_cross_rows: int = 0,
+    ) -> None:
+        self.num_pages, self.max_cross_rows = num_pages, max_cross_rows
         self._page_size = page_size
         self._max_seqs = min(max_seqs, max_tokens)
         self._max_tokens = max_tokens
@@ -75,6 +82,8 @@ class Scheduler:
             bool(self.waiting)
             and len(self.running) < self._max_seqs
             and self._pages_short(self.waiting[0]) <= self.num_free_pages
+            and sum(s.num_cross_rows for s in (*self.running, self.waiting[0]))
+            <= self.max_cross_rows
         )
 
     def _pages_short(self, sequence: Sequence) -> int:

@@ -59,6 +59,10 @@ class Sequence:
             starved = max(0, self.num_sampled - len(self.added_rows))
         return len(self.token_ids) - starved - self.num_cached
 
+    @property
+    def num_cross_rows(self) -> int:
+        return sum(map(len, self.cross_states))
+
     def set_positions(self, positions: torch.Tensor) -> None:
         """`[prompt tokens, 3]`. Later tokens count on from the largest."""
         self.positions, self._next_position = (

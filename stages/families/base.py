@@ -52,7 +52,7 @@ class TransformersFamily(Family):
         self._tokens = getattr(self.processor, "tokenizer", self.processor)
         self.tokenizer = self._tokens.backend_tokenizer
         self.markers, self.placeholder_ids = {}, {}
-        # Chat checkpoints often leave the end of a turn out of their generation config.
+        # The tokenizer's is for a checkpoint that stores none.
         self.eos_token_ids = stored_eos_token_ids(folder) or frozenset(
             {self._tokens.eos_token_id} - {None}
         )

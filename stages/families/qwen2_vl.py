@@ -109,6 +109,11 @@ class Qwen2VL(TransformersFamily):
         height, width = (max(side, shortest) for side in frames.shape[1:3])
         cell = processor.patch_size * processor.merge_size
         height, width = smart_resize(height, width, cell, least, most)
+        rows = height * width // cell**2 * -(-len(frames) // processor.temporal_patch_size)
+        if rows >= self.decoder.config.context_length:  # Before it takes the memory.
+            raise InputError(
+                f"at {width}x{height} it takes {rows} tokens, more than the model's context"
+            )
         size = SizeDict(height=height, width=width)
         return TorchvisionBackend.resize(
             processor, channels_first(frames), size, processor.resample

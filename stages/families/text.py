@@ -10,6 +10,7 @@ from omni_runtime.engine.weights import Weights
 from omni_runtime.stage import Prompt
 
 from ..family import Rendered
+from ..text_guard import exposed
 from .base import TransformersFamily, text_of
 from .text_config import decoder_config
 
@@ -25,8 +26,14 @@ class TextModel(TransformersFamily):
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
-        variables = {key: options[key] for key in self.processor_keys if key in options}
-        return self.apply_template([text_of(message) for message in messages], **variables)
+        # Reasoning is not for reading aloud.
+        thinking = options.get("enable_thinking", False if spoken else None)
+        variables = {} if thinking is None else {"enable_thinking": thinking}
+        turns = [text_of(message) for message in messages]
+        for turn in turns:
+            if turn["role"] == "assistant":  # The template drops the reasoning of earlier replies.
+                turn["content"] = exposed(turn["content"], ("<think>", "</think>"))
+        return self.apply_template(turns, **variables)
 
     def adds_special_tokens(self, prompt: Prompt) -> bool:
         return not isinstance(prompt, Rendered)

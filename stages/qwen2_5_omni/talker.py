@@ -11,7 +11,7 @@ from omni_runtime.engine.decoder import Decoder
 from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
-from omni_runtime.stage import Chunk, Request, Stage, StageContext
+from omni_runtime.stage import Chunk, InputError, Request, Stage, StageContext
 
 from .speakers import Speaker, Speakers, speech_files
 
@@ -92,6 +92,11 @@ class QwenOmniTalker(Stage):
         speech = self._speeches[chunk.request_id]
         if "prompt" in chunk.tensors:
             speech.prompt = dict(chunk.tensors)
+            if (length := len(speech.prompt["prompt"])) + 2 >= self._engine.max_model_len:
+                raise InputError(
+                    f"the prompt takes {length} tokens, which leaves no room for speech in the "
+                    f"talker's context of {self._engine.max_model_len}; ask for text alone"
+                )
         rows = list(self._projected(chunk.tensors["reply"])) if "reply" in chunk.tensors else []
         if rows and speech.sequence is None:
             speech.sequence = self._start(speech, rows.pop(0))
