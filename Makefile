@@ -9,14 +9,14 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[piper,dev]"
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[piper,dev]"
 	touch $@
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/offline_inference.py --query-type use_image
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -3,10 +3,38 @@ from pathlib import Path
 
 import pytest
 import tiny_models
+import torch
 from tiny_minicpmo import write_minicpmo
 
 # Some tests import ONNX Runtime themselves, ahead of the stages that would set this.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+def pytest_configure():
+    """Each worker keeps to its own cores, as threads that spin for a busy core slow both down."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        own = cores[int(worker.removeprefix("gw")) % len(cores) :: count]
+        os.sched_setaffinity(0, own)
+        os.environ["OMP_NUM_THREADS"] = str(len(own))
+        torch.set_num_threads(len(own))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that it does not run on alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_real_weights.py")
+
+
+@pytest.fixture(scope="module")
+def all_cores():
+    """For a file that tests how cores are shared."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    yield
+    os.sched_setaffinity(0, own)
 
 
 @pytest.fixture(scope="module")

@@ -263,7 +263,7 @@ def test_start_up_time_limits_hold(limit):
 
 @pytest.mark.parametrize("executor", ["inline", "ray"])
 def test_a_slow_download_does_not_count_against_them(shared_ray, executor):
-    limit = {"inline": 5, "ray": 15}[executor]  # Ample for all but the download.
+    limit = {"inline": 5, "ray": 20}[executor]  # Ample for all but the download.
     options = {"stage_init_timeout": limit, "stage_1_download_seconds": limit + 1}
     with Omni(deploy_config=TOY, executor=executor, **options) as omni:
         assert omni.is_running

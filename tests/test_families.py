@@ -234,7 +234,8 @@ def test_mllamas_images_wait_for_memory(folder_of):
 
 def test_reasoning_is_not_spoken_and_the_template_can_drop_it_from_history(folder_of):
     thinker = build_stage(Thinker, folder_of("qwen3"))
-    thinker._family.processor.chat_template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}{{ enable_thinking }}"
+    turns = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}"
+    thinker._family.processor.chat_template = turns + "{{ enable_thinking }}"
     messages = [{"role": role, "content": "<think>a</think>b"} for role in ("assistant", "user")]
     for spoken, ending in ((False, ""), (True, "False")):
         asking = replace(request({"messages": messages}), has_consumer=spoken)

@@ -15,7 +15,7 @@ from toy_stages import SAMPLES_PER_LETTER, expected_audio
 from omni_runtime import ConfigError, EngineDeadError, EngineGenerateError, Omni, SamplingParams
 from omni_runtime.hosts.cores import usable_cores
 
-pytestmark = pytest.mark.usefixtures("shared_ray")
+pytestmark = pytest.mark.usefixtures("all_cores", "shared_ray")
 
 
 def pids(omni):
