@@ -9,7 +9,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[piper,dev]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[piper,dev]"
 	touch $@
 
 demo: $(INSTALLED)
