@@ -6,7 +6,7 @@ python benchmarks/media.py [preparing] [repeating] [sharing] [job]
 import argparse
 import asyncio
 import json
-import os
+import re
 import statistics
 import subprocess
 import sys
@@ -174,10 +174,17 @@ def job(scratch: Path) -> None:
         return subprocess.Popen([*command, "--model", model, *flags.split()], cwd=scratch)
 
     def peak_megabytes(count: int) -> float:
-        _, status, usage = os.wait4(start(count, f"out{count}").pid, 0)
-        if status:
+        """From /proc, as `ru_maxrss` would start from this process's own peak."""
+        process, peak = start(count, f"out{count}"), 0.0
+        while process.poll() is None:
+            if found := re.search(
+                r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()
+            ):
+                peak = int(found[1]) * 1024 / 1e6
+            time.sleep(0.05)
+        if process.returncode:
             raise SystemExit("the job failed")
-        return usage.ru_maxrss / 1000
+        return peak
 
     small, large = peak_megabytes(200), peak_megabytes(2000)
     print(f"Peak RSS: {small:.0f} MB for 200 rows, {large:.0f} MB for 2,000: {large / small:.2f}x")
