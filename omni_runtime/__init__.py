@@ -4,7 +4,13 @@ from importlib.metadata import PackageNotFoundError, version
 
 from .api.async_omni import AsyncOmni
 from .api.omni import Omni
-from .errors import ConfigError, EngineDeadError, EngineGenerateError, InputError
+from .errors import (
+    ConfigError,
+    EngineDeadError,
+    EngineGenerateError,
+    InputError,
+    RequestTimeoutError,
+)
 from .outputs import CompletionOutput, OmniRequestOutput
 from .sampling_params import SamplingParams
 
@@ -22,5 +28,6 @@ __all__ = [
     "InputError",
     "Omni",
     "OmniRequestOutput",
+    "RequestTimeoutError",
     "SamplingParams",
 ]

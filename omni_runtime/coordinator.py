@@ -205,6 +205,10 @@ class Coordinator:
                 )
         return {"stages": [stages[stage_id] for stage_id in sorted(stages)]}
 
+    def voices(self) -> list[str]:
+        states = self._host.status().values()
+        return list(dict.fromkeys(name for state in states for name in state["voices"]))
+
     def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, bytes]:
         self._require_open()
         return self._host.profile(start, stage_ids)

@@ -19,8 +19,21 @@ class EngineGenerateError(RuntimeError):
     """A stage failed on a request. The engine stays usable."""
 
 
+class RequestTimeoutError(EngineGenerateError):
+    """A request ran past its deadline. The engine stays usable."""
+
+
 class EngineDeadError(RuntimeError):
     """A stage did not start or is gone, or the engine was closed."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Told by name and text: torch need not be loaded, and has no class for it on a CPU."""
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+    )
 
 
 def suggest(word: object, valid: Iterable[str]) -> str:

@@ -21,7 +21,7 @@ OUTPUT_TYPES = ("text", "audio")
 HEAR_VIDEOS = "use_audio_in_video"
 
 _FORMS = ("messages", "prompt", "prompt_token_ids")
-PROMPT_KEYS = (*_FORMS, "multi_modal_data", "mm_processor_kwargs", "modalities", "voice")
+PROMPT_KEYS = (*_FORMS, "multi_modal_data", "mm_processor_kwargs", "modalities", "voice", "timeout")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PART_TYPES = ("text", *MEDIA_KINDS, "image_url", "audio_url", "video_url", "input_audio")
 
@@ -49,6 +49,7 @@ class ParsedPrompt:
     modalities: list[str] | None = None
     voice: Any = None
     """A name or path as a string, or else a clip in any form that `load_audio` takes."""
+    timeout: float | None = None
 
 
 def parse_prompt(given: Any) -> ParsedPrompt:
@@ -77,6 +78,7 @@ def parse_prompt(given: Any) -> ParsedPrompt:
         replace(prompt, media=media, processor_kwargs=_mapping(values, "mm_processor_kwargs")),
         parse_modalities(values.get("modalities")),
         _voice(values.get("voice")),
+        _timeout(values.get("timeout")),
     )
 
 
@@ -156,6 +158,13 @@ def _token_ids(value: Any) -> list[int]:
         return [operator.index(token) for token in value]
     except TypeError:
         raise InputError("'prompt_token_ids' must be a list of integers") from None
+
+
+def _timeout(value: Any) -> float | None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if value is not None and not (is_number and value > 0):
+        raise InputError(f"'timeout' must be a number of seconds above 0, not {value!r}")
+    return value
 
 
 def _voice(value: Any) -> Any:

@@ -48,6 +48,10 @@ class Request:
     """Whether a later stage reads this request's chunks. If not, `tensors` can stay empty."""
     is_dropped: Callable[[], bool] = field(default=lambda: False, compare=False, repr=False)
     """Whether it has been aborted. A long `prepare` should ask, and then raise `InputError`."""
+    forced_draws: list[int] = field(default_factory=list)
+    """In a replay: what this stage drew the first time. It must draw the same again."""
+    samples_delivered: int = 0
+    """In a replay: this many of the stage's first samples are discarded, so any values will do."""
 
 
 @dataclass
@@ -74,6 +78,10 @@ class Chunk:
     finish_reason: str | None = None
     """Set on the request's last chunk, and only there: "stop" or "length"."""
     stop_reason: str | int | None = None
+    draws: list[int] | None = None
+    """What a replay gets back as `forced_draws`, if that is not just `token_ids`."""
+    num_cached_tokens: int = 0
+    """With `prompt_token_ids`: how many of them did not have to be computed."""
 
     @property
     def last(self) -> bool:
@@ -102,6 +110,8 @@ class StageContext:
     """
     idle: Callable[[], AbstractContextManager[None]] = nullcontext
     """Enter it while `prepare` waits for a lock, so that other threads get this one's cores."""
+    note: Callable[[str, str], None] = lambda request_id, activity: None
+    """Say what the current step does for a request, such as "prefill", for the timeline."""
 
 
 class Stage(ABC):
@@ -144,3 +154,14 @@ class Stage(ABC):
     def num_waiting(self) -> int:
         """How many of the added requests are queued and not being worked on."""
         return 0
+
+    def is_full(self, request_id: str) -> bool:
+        """Whether it has enough of this request's input to work on. If so, the rest waits."""
+        return False
+
+    def hold(self, request_id: str, held: bool) -> None:  # noqa: B027 (optional)
+        """The next stage is behind with this request, or has caught up. While held, skip it."""
+
+    def voices(self) -> list[str]:
+        """The names that a request may give as its `voice`, the default first."""
+        return []

@@ -32,6 +32,7 @@ class Ticket:
     _prompt_token_ids: list[int] | None = None
     _prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     _first_ms: dict[str, float] = field(default_factory=dict)
+    _num_cached_tokens: int = 0
     _text_tokens: int = 0
     _audio_samples: int = 0
 
@@ -41,6 +42,7 @@ class Ticket:
         self.usage |= usage
         self._prompt_token_ids = chunk.prompt_token_ids or self._prompt_token_ids
         self._prompt_logprobs = chunk.prompt_logprobs or self._prompt_logprobs
+        self._num_cached_tokens = chunk.num_cached_tokens or self._num_cached_tokens
         part = CompletionOutput(
             text=chunk.text,
             token_ids=list(chunk.token_ids),
@@ -70,6 +72,7 @@ class Ticket:
             prompt=self.prompt_text,
             prompt_token_ids=self._prompt_token_ids,
             prompt_logprobs=self._prompt_logprobs,
+            num_cached_tokens=self._num_cached_tokens,
         )
         if chunk.last:
             del self.unfinished[stage_id]

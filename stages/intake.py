@@ -1,5 +1,6 @@
 """From a request to a sequence for the engine. Every check comes before any model runs."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -53,6 +54,7 @@ class Intake:
             eos_token_ids=self._family.eos_token_ids,
             banned_phrases=banned,
             closing_token_ids=self._family.text_end_token_ids,
+            forced_ids=deque(request.forced_draws),
         )
         self._family.attach(sequence, model_input, rows)
         return sequence

@@ -33,7 +33,7 @@ class Reply:
             return None
         sequence = self._sequence
         chunk = Chunk(result.request_id, token_ids=[token], finish_reason=result.finish_reason)
-        if sequence.num_sampled == 1:
+        if not self._token_starts:
             chunk.prompt_token_ids = sequence.token_ids[: sequence.prompt_length]
             if sequence.sampling.prompt_logprobs is not None:
                 chunk.prompt_logprobs = self._prompt_logprobs
@@ -67,7 +67,7 @@ class Reply:
         if self._detokenizer.num_held or self._detokenizer.stop_string is not None:
             shown = bisect_left(self._token_starts, self._characters_shown)
             return self._sequence.prompt_length + shown
-        return len(self._sequence.token_ids)
+        return self._sequence.prompt_length + len(self._token_starts)
 
     def _spelled(self, entries: dict[int, Logprob]) -> dict[int, Logprob]:
         for token, entry in entries.items():

@@ -113,11 +113,16 @@ class Thinker(Stage):
     def step(self) -> list[Chunk]:
         chunks = []
         for result in self._engine.step():
-            if chunk := self._replies[result.request_id].advance(result):
+            self.context.note(result.request_id, result.activity)
+            # A stop string may have ended it at an earlier one of its forced tokens.
+            if (reply := self._replies.get(result.request_id)) and (chunk := reply.advance(result)):
                 chunks.append(chunk)
                 if chunk.last:
                     self.drop(result.request_id)
         return chunks
+
+    def hold(self, request_id: str, held: bool) -> None:
+        self._engine.hold(request_id, held)
 
     def drop(self, request_id: str) -> None:
         self._engine.drop(request_id)

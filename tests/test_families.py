@@ -109,7 +109,7 @@ def test_a_mixed_batch_with_chunks_and_preemption_equals_transformers(kind, fold
         # Each is preempted once in mid-reply, as when the pages run out.
         for sequence in [s for s in scheduler.running if s.num_sampled > 3 and s not in preempted]:
             scheduler.running.append(scheduler.running.pop(scheduler.running.index(sequence)))
-            preempted.add(scheduler._preempt_newest())
+            preempted.add(scheduler._preempt())
     assert replies == expected
     assert len(preempted) >= len(prompts) - 1
     assert scheduler.num_free_pages == scheduler.num_pages

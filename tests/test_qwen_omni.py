@@ -121,7 +121,7 @@ def test_the_talker_starts_early_and_waits_when_starved(folder):
         while talker.has_work():
             codes += tokens_of(talker.step())
             if sequence.num_sampled == 5 and talker._engine.scheduler.running and not progress[5:]:
-                talker._engine.scheduler._preempt_newest()
+                talker._engine.scheduler._preempt()
                 progress.append(5)
         progress += [sequence.num_sampled if sequence else 0] * (progress[-1:] != [5])
     assert progress[:6] == [0, 1, 2, 3, 4, 5]

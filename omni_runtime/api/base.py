@@ -109,6 +109,11 @@ class OmniBase:
         return [stage.default_sampling_params.clone() for stage in self._stages]
 
     @property
+    def voices(self) -> list[str]:
+        """The names that a prompt may give as its `voice`, the default first."""
+        return self._coordinator.voices()
+
+    @property
     def is_running(self) -> bool:
         return not self._coordinator.closed and not self.errored
 

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -15,6 +15,8 @@ from ..sampling_params import SamplingParams
 from ..stage import Stage
 
 PLATFORMS = ("cpu", "cuda")
+
+_Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class _Keys(BaseModel):
@@ -27,6 +29,11 @@ class PipelineKeys(_Keys):
     model_types: list[str] = []
     async_chunk: bool = True
     shm_threshold_bytes: NonNegativeInt = 65536
+    max_requests: PositiveInt = 512
+    max_unread_bytes: PositiveInt = 16_000_000
+    request_timeout: _Seconds | None = None
+    heartbeat_timeout: _Seconds = 30
+    step_timeout: _Seconds = 300
 
 
 class StageKeys(_Keys):
@@ -41,6 +48,9 @@ class StageKeys(_Keys):
     gpu_memory_weight: float = Field(default=1, gt=0, allow_inf_nan=False)
     max_threads: PositiveInt | None = None
     num_replicas: PositiveInt = 1
+    resources: dict[str, Annotated[float, Field(gt=0)]] = {}
+    labels: dict[str, str] = {}
+    max_queued_chunks: PositiveInt = 64
     process: str | None = Field(default=None, coerce_numbers_to_str=True)
     env: dict[str, str | int | float] = {}
     media_io_kwargs: MediaReading = MediaReading()

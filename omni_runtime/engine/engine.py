@@ -1,11 +1,12 @@
 """Continuous batching: each step schedules, runs one packed forward pass, and samples."""
 
+import itertools
 import logging
 from dataclasses import dataclass, field
 
 import torch
 
-from ..errors import ConfigError, InputError
+from ..errors import ConfigError, InputError, is_out_of_memory
 from ..stage import Logprob, SamplingParams
 from .attention import PagedAttention, packing_order
 from .cross_attention import plan_cross_attention
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class StepResult:
-    """What one step did for one request."""
+    """What one step did for one request. Each forced token has one of its own."""
 
     request_id: str
     token_id: int | None = None
@@ -32,6 +33,8 @@ class StepResult:
     hidden: torch.Tensor | None = None
     """Final hidden states of the positions computed for the first time, if asked for."""
     finish_reason: str | None = None
+    activity: str = "decode"
+    """"prefill" if the step computed several of its positions."""
 
 
 class Engine:
@@ -110,6 +113,8 @@ class Engine:
             )
         self._sequences[sequence.request_id] = sequence
         self.scheduler.add(sequence)
+        if sequence.prompt_complete:
+            sequence.take_forced(self.max_model_len)
 
     def extend(
         self,
@@ -127,8 +132,10 @@ class Engine:
             sequence.embeddings.append((start, embeddings))
         sequence.token_ids += token_ids
         sequence.prompt_complete = last
-        if last and not sequence.num_uncached:
+        if last and sequence.num_cached == len(sequence.token_ids):
             sequence.num_cached -= 1  # The last position runs again, this time for its logits.
+        if last:
+            sequence.take_forced(self.max_model_len)
 
     def _check_prompt(self, length: int, new_token_ids: list[int], complete: bool) -> None:
         if complete and not length:
@@ -140,6 +147,10 @@ class Engine:
         if sequence := self._sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
 
+    def hold(self, request_id: str, held: bool) -> None:
+        if sequence := self._sequences.get(request_id):
+            sequence.held = held
+
     def has_work(self) -> bool:
         return self.scheduler.has_work()
 
@@ -148,6 +159,26 @@ class Engine:
         slices = packing_order(self.scheduler.schedule())
         if not slices:
             return []
+        drawing = [piece for piece in slices if _reaches_draw(piece)]
+        try:
+            hidden, logits = self._forward(slices)
+        except (RuntimeError, MemoryError) as error:
+            num_tokens = sum(piece.length for piece in slices)
+            if not is_out_of_memory(error) or num_tokens == 1:
+                raise
+            logger.warning("A step of %d tokens ran out of memory, and is halved", num_tokens)
+            self.scheduler.shrink(num_tokens)
+            return []
+        by_sequence = {
+            piece.sequence: self._record(piece, rows)
+            for piece, rows in zip(slices, hidden.split([p.length for p in slices]), strict=True)
+        }
+        if logits is not None:
+            self._sample(logits, [(p.sequence, by_sequence[p.sequence][-1]) for p in drawing])
+        return [result for results in by_sequence.values() for result in results]
+
+    def _forward(self, slices: list[Slice]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Hidden states, and the logits of the slices that reach a draw. It can be run again."""
         device, config = self.decoder.device, self.decoder.config
         if config.rope_sections:
             positions = [axes for p in slices for axes in p.sequence.three_axes(p.start, p.end)]
@@ -159,19 +190,9 @@ class Engine:
             PagedAttention(self._cache, slices),
             plan_cross_attention(slices, device) if config.cross_layers else None,
         )
-        results: list[StepResult] = []
-        ready: list[tuple[Sequence, StepResult]] = []
-        last_rows, row = [], 0
-        for piece in slices:
-            sequence = piece.sequence
-            results.append(self._record(piece, hidden[row : row + piece.length]))
-            row += piece.length
-            if sequence.prompt_complete and sequence.num_cached == len(sequence.token_ids):
-                ready.append((sequence, results[-1]))
-                last_rows.append(row - 1)
-        if ready:
-            self._sample(self.decoder.logits(hidden[last_rows]), ready)
-        return results
+        ends = itertools.accumulate(piece.length for piece in slices)
+        rows = [end - 1 for end, piece in zip(ends, slices, strict=True) if _reaches_draw(piece)]
+        return hidden, self.decoder.logits(hidden[rows]) if rows else None
 
     def _embed(self, slices: list[Slice]) -> torch.Tensor:
         ids = [token for p in slices for token in p.sequence.token_ids[p.start : p.end]]
@@ -190,18 +211,34 @@ class Engine:
             row += piece.length
         return rows
 
-    def _record(self, piece: Slice, hidden: torch.Tensor) -> StepResult:
-        sequence, result = piece.sequence, StepResult(piece.sequence.request_id)
+    def _record(self, piece: Slice, hidden: torch.Tensor) -> list[StepResult]:
+        """A result for each forced token that the slice reaches, and one for the rest of it."""
+        sequence, results = piece.sequence, []
         sequence.num_cached = piece.end
-        first_new = sequence.num_reported
-        if piece.end <= first_new:
+        first_forced = len(sequence.token_ids) - sequence.num_unannounced
+        for position in range(first_forced, min(piece.end + 1, len(sequence.token_ids))):
+            result = self._report(piece, hidden, position)
+            result.token_id = token = sequence.token_ids[position]
+            if (count := sequence.sampling.logprobs) is not None:
+                logits = self.decoder.logits(hidden[None, position - 1 - piece.start])
+                result.logprobs = top_logprobs(logits[0].log_softmax(0), token, count)
+            sequence.num_unannounced -= 1
+            results.append(result)
+        return [*results, self._report(piece, hidden, piece.end)]
+
+    def _report(self, piece: Slice, hidden: torch.Tensor, end: int) -> StepResult:
+        """What was asked for of the positions before `end`, unless it went out already."""
+        sequence, first_new = piece.sequence, piece.sequence.num_reported
+        activity = "prefill" if piece.length > 1 else "decode"
+        result = StepResult(sequence.request_id, activity=activity)
+        if end <= first_new:
             return result
-        sequence.num_reported = piece.end
+        sequence.num_reported, hidden = end, hidden[: end - piece.start]
         count = sequence.sampling.prompt_logprobs
-        if sequence.hidden_from is not None and piece.end > sequence.hidden_from:
+        if sequence.hidden_from is not None and end > sequence.hidden_from:
             result.hidden = hidden[max(first_new, sequence.hidden_from) - piece.start :].clone()
-        if count is not None and not sequence.num_sampled:
-            targets = sequence.token_ids[first_new + 1 : piece.end + 1]
+        if count is not None and first_new < sequence.prompt_length:
+            targets = sequence.token_ids[first_new + 1 : min(end + 1, sequence.prompt_length)]
             scores = self.decoder.logits(hidden[first_new - piece.start :]).log_softmax(1)
             result.prompt_logprobs = [
                 top_logprobs(scores[index], token, count) for index, token in enumerate(targets)
@@ -216,22 +253,20 @@ class Engine:
             for index, sequence in enumerate(sequences)
             if sequence.sampling.logprobs is not None
         }
-        for index, token in enumerate(sample(logits, sequences, self._shaper)):
+        for index, drawn in enumerate(sample(logits, sequences, self._shaper)):
             sequence, result = ready[index]
             params = sequence.sampling
-            sequence.token_ids.append(token)
-            sequence.sampled_ids.append(token)
+            token = sequence.forced_ids.popleft() if sequence.forced_ids else drawn
             result.token_id = token
+            result.finish_reason = sequence.finish_reason(token, self.max_model_len)
+            sequence.append(token)
             if params.logprobs is not None:
                 result.logprobs = top_logprobs(raw[index], token, params.logprobs)
-            if token in sequence.stop_token_ids:
-                result.finish_reason = "stop"
-            elif (
-                sequence.num_sampled == params.max_tokens
-                or len(sequence.token_ids) == self.max_model_len
-            ):
-                result.finish_reason = "length"
             if result.finish_reason and sequence.resumable:
                 sequence.pause(drop_last=result.finish_reason == "stop")
             elif result.finish_reason:
                 self.drop(sequence.request_id)
+
+
+def _reaches_draw(piece: Slice) -> bool:
+    return piece.sequence.prompt_complete and piece.end == len(piece.sequence.token_ids)

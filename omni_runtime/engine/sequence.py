@@ -1,5 +1,6 @@
 """One request's state inside the engine."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 import torch
@@ -41,7 +42,13 @@ class Sequence:
     """No more `added_rows` will come."""
     cross_states: list[torch.Tensor] = field(default_factory=list)
     cross_spans: list[CrossSpan] = field(default_factory=list)
+    forced_ids: deque[int] = field(default_factory=deque)
+    """These are taken in place of the next draws, and computed as a prompt is."""
 
+    held: bool = field(default=False, init=False)
+    """Its reader is behind. It is not run, and gives up its pages to any that need them."""
+    num_unannounced: int = field(default=0, init=False)
+    """The last tokens, which were forced, and for which no result has gone out."""
     cross_cache: dict[object, torch.Tensor] = field(default_factory=dict, init=False)
     """Keys and values by layer. Like its pages, it has them only while it runs."""
     positions: torch.Tensor | None = field(default=None, init=False)
@@ -54,6 +61,8 @@ class Sequence:
     @property
     def num_uncached(self) -> int:
         """Those that can be computed now."""
+        if self.held:
+            return 0
         starved = 0
         if self.added_rows is not None and not self.last_row_repeats:
             starved = max(0, self.num_sampled - len(self.added_rows))
@@ -87,6 +96,24 @@ class Sequence:
     def stop_token_ids(self) -> frozenset[int]:
         eos = frozenset() if self.sampling.ignore_eos else self.eos_token_ids
         return eos.union(self.sampling.stop_token_ids)
+
+    def finish_reason(self, token: int, max_length: int) -> str | None:
+        """Whether the reply would end with this as its next token."""
+        if token in self.stop_token_ids:
+            return "stop"
+        at_limit = self.num_sampled + 1 == self.sampling.max_tokens
+        return "length" if at_limit or len(self.token_ids) + 1 == max_length else None
+
+    def append(self, token: int) -> None:
+        self.token_ids.append(token)
+        self.sampled_ids.append(token)
+
+    def take_forced(self, max_length: int) -> None:
+        """All but one that ends the reply, or is the last: that one stands in for a draw."""
+        forced = self.forced_ids
+        while len(forced) > 1 and not self.finish_reason(forced[0], max_length):
+            self.append(forced.popleft())
+            self.num_unannounced += 1
 
     def pause(self, drop_last: bool) -> None:
         """Wait for more input. A stop token is dropped: it is not fed back."""

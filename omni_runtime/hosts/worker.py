@@ -79,7 +79,7 @@ class Worker:
 
     def status(self) -> dict[int, dict[str, Any]]:
         return {
-            stage_id: {"pid": os.getpid(), **runner.counts}
+            stage_id: {"pid": os.getpid(), "voices": runner._stage.voices(), **runner.counts}
             for stage_id, runner in self._runners.items()
         }
 

@@ -28,7 +28,7 @@ class SpeechSpan(HandOver):
         self._opener, self._closer, turn = map(
             tokenizer.token_to_id, ("<|tts_bos|>", "<|tts_eos|>", "<|im_start|>")
         )
-        prompt = self._token_ids
+        prompt = self._token_ids[: sequence.prompt_length]
         marks = [position for position, token in enumerate(prompt) if token in (self._opener, turn)]
         # Without an opener in this turn, the whole reply is spoken, unless it writes one itself.
         self._opened = bool(marks) and prompt[marks[-1]] == self._opener
@@ -46,18 +46,19 @@ class SpeechSpan(HandOver):
         self._states.update(enumerate(hidden, self._next_state))
         self._next_state += len(hidden)
         tensors: dict[str, Any] = {}
-        ids, closing = self._token_ids, None
+        # Forced tokens are in the list ahead of their turn.
+        ids, length, closing = self._token_ids, self._next_state + 1, None
         end = num_shown - 1 if self._opened else 0
         if finish_reason:
-            end, closing = min(num_shown, len(ids) - 1), END if finish_reason == "stop" else CUT_OFF
-        for position in range(self._unread, len(ids)):
+            end, closing = min(num_shown, length - 1), END if finish_reason == "stop" else CUT_OFF
+        for position in range(self._unread, length):
             if ids[position] == self._opener:
                 self._opened, self._unsent = True, position + 1
                 tensors["restart"] = np.array(True)
             elif ids[position] == self._closer and position < self._closable_until:
                 end, closing = position, END
                 break
-        self._unread, self._ended = len(ids), closing is not None
+        self._unread, self._ended = length, closing is not None
         if positions := range(self._unsent, end):
             self._unsent = end
             pauses = [self._pause_after(position) for position in positions]

@@ -27,6 +27,7 @@ from .talker_model import TalkerModel
 _ATTENTION_TYPES = ("full_attention", "sliding_recompute")
 _CODES_PER_CHUNK = 5  # A message for every code would cost a GPU as much as the code itself.
 _MIN_CONTEXT = 32
+_QUEUED_TURNS = 8
 
 
 class TalkerSettings(EngineSettings):
@@ -38,6 +39,7 @@ class _Speech:
     request_id: str
     sampling: SamplingParams
     script: Script
+    forced: deque[int]
     turns: deque[Turn] = field(default_factory=deque)
     input_ended: bool = False
     turn: Turn | None = None
@@ -48,11 +50,14 @@ class _Speech:
     """Where the latest turn begins in the context."""
     codes: list[int] = field(default_factory=list)
     num_sent: int = 0
+    unsent_draws: list[int] = field(default_factory=list)
+    """The codes, and also the stop code that ends each turn."""
+    held: bool = False
     finish_reason: str = "stop"
 
     @property
     def can_go_on(self) -> bool:
-        return self.turn is None and (bool(self.turns) or self.input_ended)
+        return self.turn is None and not self.held and (bool(self.turns) or self.input_ended)
 
 
 class MiniCPMOTalker(Stage):
@@ -79,7 +84,9 @@ class MiniCPMOTalker(Stage):
     def add(self, request: Request, prepared: None) -> None:
         self._engine.check_sampling(request.sampling)
         script = Script(self._engine.max_model_len, self.settings.interleaved)
-        self._speeches[request.request_id] = _Speech(request.request_id, request.sampling, script)
+        self._speeches[request.request_id] = _Speech(
+            request.request_id, request.sampling, script, deque(request.forced_draws)
+        )
 
     def receive(self, chunk: Chunk) -> None:
         speech, tensors = self._speeches[chunk.request_id], chunk.tensors
@@ -99,10 +106,13 @@ class MiniCPMOTalker(Stage):
 
     def step(self) -> list[Chunk]:
         for speech in self._speeches.values():
-            if speech.turn is None and speech.turns:
+            if speech.can_go_on and speech.turns:
                 self._begin(speech, speech.turns.popleft())
         for result in self._engine.step():
             speech = self._speeches[result.request_id]
+            self.context.note(result.request_id, result.activity)
+            if result.token_id is not None:
+                speech.unsent_draws.append(result.token_id)
             if result.token_id is not None and result.finish_reason != "stop":
                 # With `ignore_eos` it can be drawn, but it has no sound.
                 speech.codes += [result.token_id] * (result.token_id != self.model.eos_code)
@@ -159,6 +169,7 @@ class MiniCPMOTalker(Stage):
             eos_token_ids=frozenset([self.model.eos_code]),
             prompt_complete=False,
             resumable=True,
+            forced_ids=speech.forced,
         )
         self._engine.add(speech.context)
         return speech.context
@@ -182,9 +193,16 @@ class MiniCPMOTalker(Stage):
         speech.num_sent = len(speech.codes)
         if done:
             self.drop(speech.request_id)
-        return Chunk(
-            speech.request_id, token_ids=new, finish_reason=speech.finish_reason if done else None
-        )
+        draws, speech.unsent_draws = speech.unsent_draws, []
+        finish_reason = speech.finish_reason if done else None
+        return Chunk(speech.request_id, token_ids=new, finish_reason=finish_reason, draws=draws)
+
+    def is_full(self, request_id: str) -> bool:
+        return len(self._speeches[request_id].turns) >= _QUEUED_TURNS
+
+    def hold(self, request_id: str, held: bool) -> None:
+        self._speeches[request_id].held = held
+        self._engine.hold(request_id, held)
 
     def drop(self, request_id: str) -> None:
         self._engine.drop(request_id)

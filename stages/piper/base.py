@@ -1,7 +1,6 @@
 """What the two halves share: voices, and a queue of independent jobs per request."""
 
 import threading
-import time
 from abc import abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from omni_runtime.playback import Playback
 from omni_runtime.stage import (
     Chunk,
     ConfigError,
@@ -26,6 +26,7 @@ from .voices import VoiceFiles, find_voice
 _REPOSITORY = "rhasspy/piper-voices"
 _CACHED_VOICES = 4
 _MAX_PARALLEL_JOBS = 16
+_QUEUED_JOBS = 8
 
 
 class PiperSettings(StageSettings):
@@ -39,8 +40,8 @@ class Speech:
     jobs: deque[Callable[[], np.ndarray]] = field(default_factory=deque)
     finish_reason: str | None = None
     """Set once the input has ended."""
-    due: float | None = None
-    """When a listener would run out of what was sent so far. None before the first job."""
+    playback: Playback = field(default_factory=Playback)
+    held: bool = False
 
 
 _Half = TypeVar("_Half")
@@ -86,7 +87,13 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
             return half
 
     def has_work(self) -> bool:
-        return any(speech.jobs or speech.finish_reason for speech in self.speeches.values())
+        return any((s.jobs or s.finish_reason) and not s.held for s in self.speeches.values())
+
+    def is_full(self, request_id: str) -> bool:
+        return len(self.speeches[request_id].jobs) >= _QUEUED_JOBS
+
+    def hold(self, request_id: str, held: bool) -> None:
+        self.speeches[request_id].held = held
 
     def step(self) -> list[Chunk]:
         """Run one job per free core, for the listeners who are closest to running dry."""
@@ -96,7 +103,7 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         for (request_id, _), result in zip(taken, results, strict=True):
             speech = self.speeches[request_id]
             chunk, seconds = self.to_chunk(request_id, speech, result)
-            speech.due = max(speech.due or 0, time.monotonic()) + seconds
+            speech.playback.add(seconds)
             chunks.append(chunk)
         for request_id, speech in list(self.speeches.items()):
             if speech.finish_reason and not speech.jobs:
@@ -105,13 +112,14 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         return chunks
 
     def _take_jobs(self, count: int) -> list[tuple[str, Any]]:
-        by_urgency = sorted(self.speeches.items(), key=lambda entry: entry[1].due or 0)
+        free = [entry for entry in self.speeches.items() if not entry[1].held]
+        by_urgency = sorted(free, key=lambda entry: entry[1].playback.rank)
         candidates = [
             (request_id, speech)
             for depth in range(count)
             for request_id, speech in by_urgency
             # A first job goes alone, or it would wait for its longer successors.
-            if depth < (len(speech.jobs) if speech.due else min(len(speech.jobs), 1))
+            if depth < (len(speech.jobs) if speech.playback.due else min(len(speech.jobs), 1))
         ]
         return [(request_id, speech.jobs.popleft()) for request_id, speech in candidates[:count]]
 

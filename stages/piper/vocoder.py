@@ -7,12 +7,15 @@ import numpy as np
 import soxr
 from pydantic import PositiveInt
 
+from omni_runtime.playback import Playback
 from omni_runtime.stage import SAMPLE_RATE, Chunk, Request
 
 from .base import PiperSettings, PiperStage, Speech
 from .fast_convs import with_fast_convolutions
 from .graph import VoiceGraph, decoder_geometry, open_session
 from .voices import VoiceFiles
+
+_RESAMPLER_MEMORY_S = 0.25  # It filters in blocks, whose rounding depends on all their samples.
 
 
 class VocoderSettings(PiperSettings):
@@ -25,7 +28,7 @@ class VocoderHalf:
         graph = VoiceGraph(files.graph)
         model = graph.vocoder()
         self.sample_rate = files.sample_rate
-        self._hop, self._context = decoder_geometry(model)
+        self.hop, self._context = decoder_geometry(model)
         self._input = model.graph.input[0].name
         self._session = open_session(with_fast_convolutions(model))
         speaker = np.array([files.config.get("default_speaker_id", 0)], np.int64)
@@ -37,13 +40,15 @@ class VocoderHalf:
         first = max(0, start - self._context)
         window = np.ascontiguousarray(latent[None, :, first : end + self._context])
         samples = self._session.run(None, {self._input: window} | self._fixed_inputs)[0].reshape(-1)
-        return samples[(start - first) * self._hop : (end - first) * self._hop]
+        return samples[(start - first) * self.hop : (end - first) * self.hop]
 
 
 @dataclass
 class _Sound(Speech):
     half: VocoderHalf
     resampler: soxr.ResampleStream
+    first_needed_frame: int
+    """In a replay, what comes before it was heard already."""
     frames_queued: int = 0
 
 
@@ -56,7 +61,11 @@ class PiperVocoder(PiperStage[VocoderHalf, _Sound]):
 
     def add(self, request: Request, prepared: VocoderHalf) -> None:
         resampler = soxr.ResampleStream(prepared.sample_rate, SAMPLE_RATE, 1)
-        self.speeches[request.request_id] = _Sound(prepared, resampler)
+        heard_s = request.samples_delivered / SAMPLE_RATE
+        first_needed = int((heard_s - _RESAMPLER_MEMORY_S) * prepared.sample_rate / prepared.hop)
+        self.speeches[request.request_id] = _Sound(
+            prepared, resampler, first_needed, playback=Playback(heard_s)
+        )
 
     def receive(self, chunk: Chunk) -> None:
         sound = self.speeches[chunk.request_id]
@@ -70,8 +79,11 @@ class PiperVocoder(PiperStage[VocoderHalf, _Sound]):
             window = min(window, self.settings.max_chunk_frames)
             # A short remainder joins this window: alone it would cost more in context than in work.
             end = frames if frames - start < 1.5 * window else start + window
-            sound.jobs.append(partial(sound.half.decode, latent, start, end))
             sound.frames_queued += end - start
+            if sound.frames_queued <= sound.first_needed_frame:
+                sound.jobs.append(partial(np.zeros, (end - start) * sound.half.hop, np.float32))
+            else:
+                sound.jobs.append(partial(sound.half.decode, latent, start, end))
             start = end
 
     def to_chunk(self, request_id: str, speech: _Sound, result: np.ndarray) -> tuple[Chunk, float]:

@@ -50,6 +50,7 @@ class Speakers:
             self._default = self.find(default or usual)
         except InputError as error:
             raise ConfigError(str(error)) from error
+        self.names = sorted(self._speakers, key=lambda name: self.find(name) is not self._default)
 
     def find(self, voice: str | Audio | None) -> Speaker:
         if voice is None:

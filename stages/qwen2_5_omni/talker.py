@@ -1,5 +1,6 @@
 """Qwen2.5-Omni's talker: each step reads one of the thinker's rows, and says one speech code."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from .speakers import Speaker, Speakers, speech_files
 # There are 50 codes to a second, and speech takes about 16 for each token of text.
 _CODES_PER_TOKEN, _MIN_CODES = 40, 512
 _CODES_PER_CHUNK = 4
+_QUEUED_ROWS = 256
 
 
 class TalkerSettings(EngineSettings):
@@ -32,6 +34,7 @@ class _Speech:
     """The thinker's first tensors."""
     sequence: Sequence | None = None
     unsent: list[int] = field(default_factory=list)
+    """Every draw, whether it has a sound or not."""
 
 
 class QwenOmniTalker(Stage):
@@ -125,6 +128,7 @@ class QwenOmniTalker(Stage):
             self._ends,
             self._banned,
             added_rows=[],
+            forced_ids=deque(speech.request.forced_draws),
         )
         positions = speech.prompt["positions"]
         following = positions[-1].max() + torch.tensor([[1], [2]]).expand(2, 3)
@@ -139,17 +143,31 @@ class QwenOmniTalker(Stage):
         chunks, self._silent = [Chunk(name, finish_reason="stop") for name in self._silent], []
         for result in self._engine.step():
             speech, code = self._speeches[result.request_id], result.token_id
-            if code is not None and code not in self._ends and result.finish_reason != "stop":
+            self.context.note(result.request_id, result.activity)
+            if code is not None:
                 speech.unsent.append(code)
             if result.finish_reason or len(speech.unsent) == _CODES_PER_CHUNK:
-                codes, speech.unsent = speech.unsent, []
-                chunks.append(
-                    Chunk(result.request_id, token_ids=codes, finish_reason=result.finish_reason)
-                )
+                chunks.append(self._chunk(speech, result.finish_reason))
         for chunk in chunks:
             if chunk.last:
                 self.drop(chunk.request_id)
         return chunks
+
+    def _chunk(self, speech: _Speech, finish_reason: str | None) -> Chunk:
+        draws, speech.unsent = speech.unsent, []
+        spoken = draws[:-1] if finish_reason == "stop" else draws
+        codes = [code for code in spoken if code not in self._ends]
+        request_id = speech.request.request_id
+        return Chunk(request_id, token_ids=codes, finish_reason=finish_reason, draws=draws)
+
+    def is_full(self, request_id: str) -> bool:
+        if (sequence := self._speeches[request_id].sequence) is None:
+            return False
+        num_spoken = sequence.num_sampled - sequence.num_unannounced
+        return len(sequence.added_rows or ()) - num_spoken >= _QUEUED_ROWS
+
+    def hold(self, request_id: str, held: bool) -> None:
+        self._engine.hold(request_id, held)
 
     def drop(self, request_id: str) -> None:
         self._engine.drop(request_id)

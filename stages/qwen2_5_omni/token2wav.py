@@ -9,7 +9,16 @@ from pydantic import Field, PositiveInt
 
 from omni_runtime.engine.checkpoint import open_weights
 from omni_runtime.engine.settings import LoadFormat
-from omni_runtime.stage import Chunk, Request, Stage, StageContext, StageSettings, derive_seed
+from omni_runtime.playback import Playback
+from omni_runtime.stage import (
+    SAMPLE_RATE,
+    Chunk,
+    Request,
+    Stage,
+    StageContext,
+    StageSettings,
+    derive_seed,
+)
 
 from .speakers import Speaker, Speakers, speech_files
 
@@ -37,6 +46,7 @@ class _Stream:
     mel_before: torch.Tensor | None = None
     """The last frames that were heard, for the vocoder to go on from."""
     finish_reason: str | None = None
+    playback: Playback = field(default_factory=Playback)
 
 
 @dataclass(frozen=True)
@@ -85,8 +95,9 @@ class QwenOmniToken2Wav(Stage):
         return self._speakers.find(request.voice)
 
     def add(self, request: Request, prepared: Speaker) -> None:
+        playback = Playback(request.samples_delivered / SAMPLE_RATE)
         self._streams[request.request_id] = _Stream(
-            request.request_id, prepared, request.sampling.seed
+            request.request_id, prepared, request.sampling.seed, playback=playback
         )
 
     def receive(self, chunk: Chunk) -> None:
@@ -108,7 +119,16 @@ class QwenOmniToken2Wav(Stage):
         return _Window(stream, start, total, total) if stream.finish_reason else None
 
     def _windows(self) -> list[_Window]:
-        return [window for window in map(self._next_window, self._streams.values()) if window]
+        by_urgency = sorted(self._streams.values(), key=lambda stream: stream.playback.rank)
+        return [window for window in map(self._next_window, by_urgency) if window]
+
+    def is_full(self, request_id: str) -> bool:
+        stream = self._streams[request_id]
+        window = self._next_window(stream)
+        return window is not None and len(stream.codes) >= window.end + self._block_codes
+
+    def voices(self) -> list[str]:
+        return self._speakers.names
 
     def has_work(self) -> bool:
         return bool(self._windows())
@@ -172,6 +192,7 @@ class QwenOmniToken2Wav(Stage):
         samples = self._vocoder(mel.T[None]).view(-1)
         codes = stream.codes[stream.num_done : window.until]
         stream.num_done, stream.mel_before = window.until, mel[:heard][-self._config.block_size :]
+        stream.playback.add((heard - len(before)) * self._frame_samples / SAMPLE_RATE)
         return Chunk(
             stream.request_id,
             token_ids=codes,

@@ -8,7 +8,9 @@ from pydantic import Field, PositiveInt
 from omni_runtime.engine.memory import spare_bytes
 from omni_runtime.engine.settings import LoadFormat
 from omni_runtime.media import Audio
+from omni_runtime.playback import Playback
 from omni_runtime.stage import (
+    SAMPLE_RATE,
     Chunk,
     ConfigError,
     InputError,
@@ -29,6 +31,7 @@ from .voice_prompt import VoicePrompt
 from .voices import DEFAULT_VOICE, Voices, find_clip
 
 _VOICES_SHARE = 0.25  # Of the cache memory. Live streams get the rest.
+_LOW_SECONDS, _PLENTY_SECONDS = 1.0, 3.0
 _MAX_WHOLE_CODES = 2048  # The makers' longest reply. The cost grows with the square of the length.
 
 
@@ -55,8 +58,10 @@ class _Stream:
     finish_reason: str | None = None
     flow: tuple[FlowState, torch.Tensor] | None = None
     """Its state and noise table, from when it has its share of the memory."""
+    playback: Playback = field(default_factory=Playback)
 
     def chunk(self, samples: torch.Tensor | None, last: bool) -> Chunk:
+        self.playback.add(0 if samples is None else len(samples) / SAMPLE_RATE)
         codes, self.unreported = self.unreported, []
         return Chunk(
             self.request_id,
@@ -117,7 +122,10 @@ class MiniCPMOToken2Wav(Stage):
 
     def add(self, request: Request, prepared: VoicePrompt) -> None:
         vocoder = VocoderState(Noise(request.sampling.seed, self._device))
-        self._streams[request.request_id] = _Stream(request.request_id, prepared, vocoder)
+        playback = Playback(request.samples_delivered / SAMPLE_RATE)
+        self._streams[request.request_id] = _Stream(
+            request.request_id, prepared, vocoder, playback=playback
+        )
 
     def receive(self, chunk: Chunk) -> None:
         if bad := [
@@ -137,6 +145,10 @@ class MiniCPMOToken2Wav(Stage):
     def _is_ready(self, stream: _Stream) -> bool:
         has_chunk = len(stream.codes) >= self.settings.chunk_codes + LOOKAHEAD
         return bool(stream.finish_reason) or (has_chunk and not self._is_one_piece(stream))
+
+    def is_full(self, request_id: str) -> bool:
+        stream = self._streams[request_id]
+        return self._is_ready(stream) and len(stream.codes) >= 2 * self.settings.chunk_codes
 
     def _slots(self, stream: _Stream) -> int:
         return count_slots(stream.prompt, self.settings.chunk_codes)
@@ -162,7 +174,7 @@ class MiniCPMOToken2Wav(Stage):
         return sum(map(self._is_ready, self._streams.values())) - len(self._runnable())
 
     def step(self) -> list[Chunk]:
-        runnable = self._runnable()
+        runnable = _neediest(self._runnable())
         whole = next(filter(self._is_one_piece, runnable), None)
         chunks = [self._speak_whole(whole)] if whole else self._speak_chunks(runnable)
         for chunk in chunks:
@@ -201,3 +213,12 @@ class MiniCPMOToken2Wav(Stage):
 
     def drop(self, request_id: str) -> None:
         self._streams.pop(request_id, None)
+
+
+def _neediest(streams: list[_Stream]) -> list[_Stream]:
+    """While one is about to run dry, those with plenty in hand stay out, and shorten the step."""
+    in_hand = [stream.playback.seconds_in_hand for stream in streams]
+    if min(in_hand, default=0) > _LOW_SECONDS:
+        return streams
+    pairs = zip(streams, in_hand, strict=True)
+    return [stream for stream, seconds in pairs if seconds < _PLENTY_SECONDS]
