@@ -1,6 +1,7 @@
 """Causal attention for one packed step, over the paged cache."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -29,32 +30,44 @@ def packing_order(slices: list[Slice]) -> list[Slice]:
 
 
 class PagedAttention:
-    """Plans a step once; every layer then stores its keys and values and attends.
+    """Plans a step at its first call; every layer then stores its keys and values and attends.
 
     `cache` is `[layers, pages, page size, 2 * kv heads, head dim]`, keys before values.
     """
 
     def __init__(self, cache: torch.Tensor, slices: list[Slice]) -> None:
-        self._cache = cache
+        self.cache, self.slices = cache, slices
         self._page_size = size = cache.shape[2]
+        # A masked NaN still poisons attention, so a page is cleared before its first use.
+        fresh = [
+            page
+            for piece in slices
+            for page in piece.sequence.pages[-(-piece.start // size) : -(-piece.end // size)]
+        ]
+        if fresh:
+            cache.index_fill_(1, torch.tensor(fresh, device=cache.device), 0)
+
+    @cached_property
+    def _slots(self) -> torch.Tensor:
+        size = self._page_size
         slots = [
             piece.sequence.pages[position // size] * size + position % size
-            for piece in slices
+            for piece in self.slices
             for position in range(piece.start, piece.end)
         ]
-        self._slots = torch.tensor(slots, device=cache.device)
-        # A masked NaN still poisons attention, so a page is cleared before its first use.
-        fresh = self._slots[self._slots % size == 0] // size
-        cache.index_fill_(1, fresh, 0)
-        self._groups: list[_Group] = []
-        row = 0
-        for members in _split_into_calls(slices):
+        return torch.tensor(slots, device=self.cache.device)
+
+    @cached_property
+    def _groups(self) -> list[_Group]:
+        groups, row = [], 0
+        for members in _split_into_calls(self.slices):
             count = sum(piece.length for piece in members)
-            self._groups.append(self._plan(members, slice(row, row + count)))
+            groups.append(self._plan(members, slice(row, row + count)))
             row += count
+        return groups
 
     def _plan(self, members: list[Slice], rows: slice) -> _Group:
-        first, device = members[0], self._cache.device
+        first, device = members[0], self.cache.device
         if first.start == 0 and first.length > 1:
             return _Group(rows, 1, None, None)
         width = -(-first.end // self._page_size)
@@ -66,12 +79,12 @@ class PagedAttention:
             [range(piece.start, piece.end) for piece in members], device=device
         )
         future = torch.arange(width * self._page_size, device=device) > positions[:, None, :, None]
-        mask = torch.zeros_like(future, dtype=self._cache.dtype).masked_fill_(future, -torch.inf)
+        mask = torch.zeros_like(future, dtype=self.cache.dtype).masked_fill_(future, -torch.inf)
         return _Group(rows, len(members), torch.tensor(table, device=device), mask)
 
     def __call__(self, layer: int, queries: torch.Tensor, new_kv: torch.Tensor) -> torch.Tensor:
         """Queries are `[tokens, heads, dim]`. Returns `[tokens, heads * dim]`."""
-        pages = self._cache[layer]
+        pages = self.cache[layer]
         pages.flatten(0, 1).index_copy_(0, self._slots, new_kv)
         results = [self._attend(group, pages, queries, new_kv) for group in self._groups]
         return results[0] if len(results) == 1 else torch.cat(results)
