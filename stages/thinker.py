@@ -84,8 +84,10 @@ class Thinker(Stage):
     def load_family(self, model: str, device: torch.device) -> Family:
         family_class = find_family(read_json(model_file(model, "config.json")))
         folder = model_folder(model, [*_CONFIG_FILES, *family_class.files])
-        load_format = self.settings.load_format
-        weights = open_weights(model, load_format, family_class.prefixes, family_class.renames)
+        load_format, quantization = self.settings.load_format, self.settings.quantization
+        weights = open_weights(
+            model, load_format, family_class.prefixes, family_class.renames, quantization
+        )
         family = family_class(folder, weights, self.settings.dtype, device)
         weights.check_all_read()
         return family

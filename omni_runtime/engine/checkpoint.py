@@ -24,9 +24,15 @@ Renames = Sequence[tuple[str, str]]
 
 
 def open_weights(
-    model: str, load_format: str, prefixes: tuple[str, ...] = ("",), renames: Renames = ()
+    model: str,
+    load_format: str,
+    prefixes: tuple[str, ...] = ("",),
+    renames: Renames = (),
+    quantization: str | None = None,
 ) -> Weights:
-    return RandomWeights() if load_format == "dummy" else Checkpoint(model, prefixes, renames)
+    weights = RandomWeights() if load_format == "dummy" else Checkpoint(model, prefixes, renames)
+    weights.quantization = quantization
+    return weights
 
 
 class Checkpoint(Weights):

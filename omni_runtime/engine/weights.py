@@ -18,6 +18,8 @@ _RANDOM_POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are th
 class Weights(ABC):
     stored_dtype = torch.bfloat16
     bytes_read = 0
+    quantization: str | None = None
+    """How a decoder is to keep its projections."""
 
     @abstractmethod
     def _read(
@@ -54,9 +56,15 @@ class Weights(ABC):
 
     def choose_dtype(self, setting: str, device: torch.device, num_parameters: int) -> torch.dtype:
         """Resolve "auto": float32 on a CPU where the weights fit, else the stored one."""
+        if self.quantization and device.type != "cpu":
+            raise ConfigError(
+                f"quantization '{self.quantization}' is for CPUs, and this stage is on {device}; "
+                "leave it out, or give the stage 'devices: cpu'"
+            )
         if setting != "auto":
             return getattr(torch, setting)
-        fits = 4 * num_parameters < 0.7 * psutil.virtual_memory().available
+        size = num_parameters * (1 if self.quantization else 4)
+        fits = size < 0.7 * psutil.virtual_memory().available
         return torch.float32 if device.type == "cpu" and fits else self.stored_dtype
 
 

@@ -72,7 +72,9 @@ class MiniCPMOTalker(Stage):
         if settings.interleaved and attention not in _ATTENTION_TYPES:
             raise ConfigError(f"interleaved speech does not support attention_type '{attention}'")
         self._slides = attention == "sliding_recompute"
-        weights = open_weights(context.model or "", settings.load_format, ("tts.",))
+        weights = open_weights(
+            context.model or "", settings.load_format, ("tts.",), quantization=settings.quantization
+        )
         self.model = TalkerModel(config, weights, settings.dtype, torch.device(context.device))
         self._engine = Engine(
             self.model.decoder, settings, context.gpu_memory_utilization, shape_code_logits

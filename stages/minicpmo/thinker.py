@@ -24,5 +24,7 @@ class MiniCPMOThinker(Thinker):
         from .family import MiniCPMO  # Checking a deploy file need not import the encoders.
 
         folder = own_files(self.context, self.settings.load_format, _FILES)
-        weights = open_weights(model, self.settings.load_format, _PREFIXES)
+        weights = open_weights(
+            model, self.settings.load_format, _PREFIXES, quantization=self.settings.quantization
+        )
         return MiniCPMO(folder, weights, self.settings.dtype, device)

@@ -49,7 +49,9 @@ class QwenOmniTalker(Stage):
         self._speakers, whole = Speakers(folder, settings.voice), read_config(folder)
         self._config = config = whole.talker_config
         decoder_config = with_three_axes(config)
-        weights = open_weights(model, settings.load_format, ("talker.",))
+        weights = open_weights(
+            model, settings.load_format, ("talker.",), quantization=settings.quantization
+        )
         dtype = weights.choose_dtype(settings.dtype, device, decoder_config.num_parameters)
 
         def read(name: str, *shape: int) -> torch.Tensor:
