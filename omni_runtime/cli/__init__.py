@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import ConfigError, EngineDeadError, EngineGenerateError, InputError
-from . import bench, check, generate
+from . import bench, check, generate, serve
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,7 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("generate", generate), ("bench", bench), ("check", check)):
+    modules = {"generate": generate, "serve": serve, "bench": bench, "check": check}
+    for name, module in modules.items():
         # No abbreviations: a flag added later would break the scripts that use them.
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

@@ -23,6 +23,7 @@ _Settings = ImageReading | AudioReading | VideoReading
 
 _SILENCE_TIMEOUT_S, _DOWNLOAD_TIMEOUT_S = 30, 600
 _BLOCK_BYTES, _IN_MEMORY_BYTES = 2**20, 2**25
+_BASE64_SLICE = 2**17
 _FILE_OBJECT_LOCK = threading.Lock()
 
 
@@ -80,10 +81,7 @@ def _open(source: Any, settings: _Settings) -> BinaryIO:
     if _scheme(source) != "data":
         return _download(source, settings)
     check_limit(settings, "bytes", (len(source) - source.find(",")) * 0.73)  # It may have newlines.
-    header, _, data = source.partition(",")
-    if not header.lower().endswith(";base64"):
-        raise InputError("a data URL must be base64: 'data:<type>;base64,<data>'")
-    return io.BytesIO(decode_base64(data))
+    return io.BytesIO(decode_data_url(source))
 
 
 def _spooled(stream: Any, settings: _Settings, deadline: float = math.inf) -> BinaryIO:
@@ -117,9 +115,25 @@ def _copy_of(file: Any, settings: _Settings) -> BinaryIO:
         raise InputError(f"cannot read the file object: {error}") from error
 
 
-def decode_base64(data: str) -> bytes:
+def decode_data_url(url: str) -> bytes:
+    start = url.find(",") + 1
+    if not url[:start].lower().endswith(";base64,"):
+        raise InputError("a data URL must be base64: 'data:<type>;base64,<data>'")
+    return decode_base64(url, start)
+
+
+def decode_base64(data: str, start: int = 0) -> bytes:
+    """In slices, as each holds the interpreter's lock, and live streams share the process."""
+    pieces, rest = [], ""
     try:
-        return base64.b64decode("".join(data.split()), validate=True)
+        for at in range(start, len(data), _BASE64_SLICE):
+            text = rest + "".join(data[at : at + _BASE64_SLICE].split())
+            cut = max(0, len(text) - len(text) % 4 - 4)  # Only the very end may have padding.
+            if "=" in text[:cut]:
+                raise ValueError("it goes on after its padding")
+            pieces.append(base64.b64decode(text[:cut], validate=True))
+            rest = text[cut:]
+        return b"".join([*pieces, base64.b64decode(rest, validate=True)])
     except ValueError as error:
         raise InputError(f"the data is not valid base64: {error}") from error
 

@@ -1,0 +1,150 @@
+"""The routes."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import FileResponse, JSONResponse
+
+from ..errors import EngineDeadError, EngineGenerateError, InputError
+from .chat import chat_completions
+from .errors import ApiError, as_api_error
+from .exchange import Endpoint, read_body
+from .fields import Fields, read_json_object
+from .guard import Guard
+from .service import Service
+
+_PLAYGROUND = Path(__file__).with_name("playground")
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; "
+    "media-src 'self' blob: data:; object-src 'none'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+_HEALTH_WAIT_S = 0.8  # Kubernetes gives a probe one second.
+
+
+def build_app(service: Service, on_loopback: bool) -> FastAPI:
+    # No generated docs: their page loads scripts from elsewhere.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    endpoint: Any = Endpoint(service, chat_completions)
+    app.router.add_route("/v1/chat/completions", endpoint, ["POST"])
+    _add_listings(app, service)
+    _add_operations(app, service)
+    _add_playground(app)
+    if service.settings.enable_profiler:
+        _add_profiling(app, service)
+    for kind in (HTTPException, ApiError, InputError, EngineDeadError, EngineGenerateError):
+        app.add_exception_handler(kind, _error_response)
+    app.add_exception_handler(Exception, _error_response)
+    app.add_middleware(Guard, settings=service.settings, on_loopback=on_loopback)
+    if origins := service.settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    return app
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return as_api_error(error).response()
+    path = request.scope["path"]
+    hint = "; start the server with --enable-profiler" if path.endswith("_profile") else ""
+    problem = f"there is no route {request.method} {path}{hint}"
+    response = ApiError(problem, status=error.status_code).response()
+    response.headers.update(error.headers or {})
+    return response
+
+
+def _add_listings(app: FastAPI, service: Service) -> None:
+    def card(name: str) -> dict[str, Any]:
+        about = {"owned_by": "omni-runtime", "output_modalities": service.output_types}
+        return {"id": name, "object": "model", "created": service.created, **about}
+
+    @app.get("/v1/models")
+    async def models() -> Any:
+        return {"object": "list", "data": [card(name) for name in service.model_names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Any:
+        service.check_model(name)
+        return card(name or service.model_names[0])
+
+    @app.get("/v1/audio/voices")
+    async def voices() -> Any:
+        service.require_output("audio")
+        return {"voices": service.voices or ["default"]}
+
+
+def _add_operations(app: FastAPI, service: Service) -> None:
+    omni = service.omni
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Any:
+        try:
+            await omni.check_health()
+            with suppress(TimeoutError):
+                stages = (await asyncio.wait_for(omni.status(), _HEALTH_WAIT_S))["stages"]
+                replicas = [replica for stage in stages for replica in stage["replicas"]]
+                if all(replica.get("state", "running") == "running" for replica in replicas):
+                    return {"status": "healthy"}
+        except EngineDeadError as error:
+            return JSONResponse({"status": "unhealthy"} | as_api_error(error).body(), 503)
+        return {"status": "degraded"}
+
+    @app.get("/status")
+    async def status() -> Response:
+        return JSONResponse(await omni.status())
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        state = {}
+        with suppress(EngineDeadError):
+            state = await omni.status()
+        text = await asyncio.to_thread(service.metrics.render, state)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+class _ProfileRequest(Fields):
+    stages: list[int] | None = None
+
+
+def _add_profiling(app: FastAPI, service: Service) -> None:
+    async def stages(request: Request) -> list[int] | None:
+        body = await read_body(request.headers, request.receive, service.settings)
+        return _ProfileRequest.read(read_json_object(body or b"{}")).stages
+
+    @app.post("/start_profile")
+    async def start_profile(request: Request) -> Any:
+        await service.omni.start_profile(stages=await stages(request))
+        return {"status": "SUCCESS"}
+
+    @app.post("/stop_profile")
+    async def stop_profile(request: Request) -> Any:
+        paths = await service.omni.stop_profile(stages=await stages(request))
+        return {"status": "SUCCESS", "files": [str(path) for path in paths]}
+
+
+def _add_playground(app: FastAPI) -> None:
+    files = {path.name: path for path in _PLAYGROUND.glob("*") if path.is_file()}
+
+    @app.get("/playground/{name}")
+    async def asset(name: str) -> Response:
+        if name not in files:
+            raise HTTPException(404)
+        return FileResponse(files[name], headers=_PAGE_HEADERS)
+
+    @app.get("/")
+    async def page() -> Response:
+        return await asset("index.html")

@@ -1,0 +1,159 @@
+"""Speech as a whole file, or as one continuous stream, in the formats that OpenAI has."""
+
+import asyncio
+import io
+import struct
+from fractions import Fraction
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import av
+import numpy as np
+
+from ..stage import SAMPLE_RATE
+from .wire import off_loop_if_large, to_base64
+
+AudioFormat = Literal["wav", "mp3", "flac", "opus", "aac", "pcm", "pcm16"]
+MEDIA_TYPES = {
+    "wav": "audio/wav",
+    "mp3": "audio/mpeg",
+    "flac": "audio/flac",
+    "opus": "audio/ogg",
+    "aac": "audio/aac",
+    "pcm": "audio/pcm",
+    "pcm16": "audio/pcm",
+}
+
+# The container, its options, the codec and its bit rate. Ogg would hold back a second at a time.
+_COMPRESSED: dict[str, tuple[str, dict[str, str], str, int]] = {
+    "mp3": ("mp3", {}, "libmp3lame", 64_000),
+    "flac": ("flac", {}, "flac", 0),
+    "opus": ("ogg", {"page_duration": "60000"}, "libopus", 48_000),
+    "aac": ("adts", {}, "aac", 64_000),
+}
+_UNKNOWN_SIZE = 2**32 - 1
+_NO_SAMPLES = np.zeros(0, np.float32)
+
+
+async def encode_file(pieces: list[np.ndarray], audio_format: str) -> bytes:
+    """Its header states its length."""
+    if audio_format in _COMPRESSED:
+        return await asyncio.to_thread(_compressed_file, pieces, audio_format)
+    size = sum(piece.nbytes for piece in pieces)
+    pcm = await off_loop_if_large(size, lambda: b"".join(_pcm(piece) for piece in pieces))
+    return _wav_header(len(pcm)) + pcm if audio_format == "wav" else pcm
+
+
+class AudioStream:
+    """The results of `encode`, joined, are one file of unstated length."""
+
+    def __init__(self, audio_format: str) -> None:
+        self._format = audio_format
+        self._written = [_wav_header(None)] if audio_format == "wav" else []
+        self._compressor: _Compressor | None = None
+        self._unaligned = b""
+
+    async def encode(self, samples: np.ndarray = _NO_SAMPLES, last: bool = False) -> bytes:
+        if self._format in _COMPRESSED:
+            await asyncio.to_thread(self._compress, samples, last)
+        else:
+            self._written.append(await off_loop_if_large(samples.nbytes, _pcm, samples))
+        data = b"".join(self._written)
+        self._written.clear()
+        return data
+
+    async def encode_base64(self, samples: np.ndarray = _NO_SAMPLES, last: bool = False) -> str:
+        """Whole samples and no padding before the end: clients join them as text or as bytes."""
+        data = self._unaligned + await self.encode(samples, last)
+        cut = len(data) if last else len(data) - len(data) % 6
+        self._unaligned = data[cut:]
+        return await off_loop_if_large(cut, to_base64, data[:cut])
+
+    def _compress(self, samples: np.ndarray, last: bool) -> None:
+        if self._compressor is None:
+            pipe = SimpleNamespace(write=self._written.append)
+            self._compressor = _Compressor(pipe, self._format)
+        self._compressor.write(samples)
+        if last:
+            self._compressor.close()
+
+
+class _Compressor:
+    def __init__(self, file: Any, audio_format: str) -> None:
+        container, options, codec, bit_rate = _COMPRESSED[audio_format]
+        self._file: Any = av.open(file, "w", container, options | {"flush_packets": "1"})
+        self._track: Any = self._file.add_stream(
+            codec, SAMPLE_RATE, layout="mono", bit_rate=bit_rate
+        )
+        self._position = 0
+
+    def write(self, samples: np.ndarray) -> None:
+        if len(samples):
+            values = np.frombuffer(_pcm(samples), "<i2")
+            self._file.mux(self._track.encode(_frame(values, "s16", self._position)))
+            self._position += len(samples)
+
+    def close(self) -> None:
+        if not self._position:  # No player opens a file without a frame.
+            self.write(np.zeros(SAMPLE_RATE // 10, np.float32))
+        self._file.mux(self._track.encode(None))
+        self._file.close()
+
+
+class Tempo:
+    """Changes the speed of a stream, and keeps its pitch."""
+
+    def __init__(self, speed: float) -> None:
+        self._graph = graph = av.filter.Graph()
+        factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2  # The filter's best range.
+        graph.link_nodes(
+            graph.add_abuffer(
+                sample_rate=SAMPLE_RATE,
+                format="flt",
+                layout="mono",
+                time_base=Fraction(1, SAMPLE_RATE),
+            ),
+            *(graph.add("atempo", str(factor)) for factor in factors),
+            graph.add("abuffersink"),
+        ).configure()
+        self._position = 0
+
+    def change(self, samples: np.ndarray, last: bool) -> np.ndarray:
+        if len(samples):
+            self._graph.push(_frame(samples, "flt", self._position))
+            self._position += len(samples)
+        if last:
+            self._graph.push(None)
+        pieces = [_NO_SAMPLES]
+        try:
+            while True:
+                pieces.append(self._graph.pull().to_ndarray()[0])
+        except (av.BlockingIOError, av.EOFError):
+            return np.concatenate(pieces)
+
+
+def _frame(samples: np.ndarray, sample_format: str, position: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(samples[None], sample_format, "mono")
+    frame.sample_rate, frame.time_base, frame.pts = SAMPLE_RATE, Fraction(1, SAMPLE_RATE), position
+    return frame
+
+
+def _compressed_file(pieces: list[np.ndarray], audio_format: str) -> bytes:
+    file = io.BytesIO()
+    compressor = _Compressor(file, audio_format)
+    for piece in pieces:
+        compressor.write(piece)
+    compressor.close()
+    return file.getvalue()
+
+
+def _pcm(samples: np.ndarray) -> bytes:
+    scaled = samples * np.float32(2**15)
+    np.rint(scaled.clip(-(2**15), 2**15 - 1, out=scaled), out=scaled)
+    return scaled.astype("<i2").tobytes()
+
+
+def _wav_header(num_bytes: int | None) -> bytes:
+    riff, data = (_UNKNOWN_SIZE,) * 2 if num_bytes is None else (num_bytes + 36, num_bytes)
+    layout = struct.pack("<IHHIIHH", 16, 1, 1, SAMPLE_RATE, 2 * SAMPLE_RATE, 2, 16)
+    return b"RIFF%bWAVEfmt %bdata%b" % (struct.pack("<I", riff), layout, struct.pack("<I", data))

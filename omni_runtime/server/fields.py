@@ -1,0 +1,72 @@
+"""Reads a request's fields, and refuses those that ask for what the server lacks."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ..errors import InputError, first_problem, suggest
+from ..sampling_params import SamplingParams
+from .errors import ApiError, unsupported
+
+# Parsing holds the interpreter's lock, and a small value takes far more memory than its text.
+_MAX_JSON_VALUES = 500_000
+_SLICE_BYTES = 2**20
+
+
+class Fields(BaseModel):
+    """A null counts as not given."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    """They would not change the result."""
+    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """They would, so each passes only with one of these values, which ask for nothing."""
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        values = {}
+        for key, value in given.items():
+            if value is None or key in cls.ignored:
+                continue
+            if key not in cls.lacking:
+                values[key] = value
+            elif value not in (neutral := cls.lacking[key]):
+                other = f", or give {pydantic_core.to_json(neutral[0]).decode()}" if neutral else ""
+                raise unsupported(key, f"leave it out{other}")
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            param, problem = first_problem(error, cls)
+            raise ApiError(problem, param) from None
+
+
+def read_json_object(body: bytes) -> dict[str, Any]:
+    if len(body) > _MAX_JSON_VALUES and _most_values(body) > _MAX_JSON_VALUES:
+        raise ApiError(f"the body has more than {_MAX_JSON_VALUES:,} values", status=413)
+    try:
+        values = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise ApiError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ApiError("the body must be a JSON object")
+    return values
+
+
+def _most_values(body: bytes) -> int:
+    """Every value but the outermost follows one of these marks."""
+    return sum(
+        body.count(mark, at, at + _SLICE_BYTES)
+        for at in range(0, len(body), _SLICE_BYTES)
+        for mark in b",[:"
+        if body.find(mark, at, at + _SLICE_BYTES) >= 0  # Far faster, and base64 has none.
+    )
+
+
+def sampling_params(values: Mapping[str, Any]) -> SamplingParams:
+    for key in values.keys() - SamplingParams.model_fields.keys():
+        hint = suggest(key[:100], SamplingParams.model_fields)
+        raise InputError(f"sampling parameters: unknown key '{key}'; {hint}")
+    return SamplingParams(**{key: value for key, value in values.items() if value is not None})

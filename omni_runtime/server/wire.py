@@ -1,0 +1,33 @@
+"""JSON, base64 and server-sent events, made without holding up the event loop."""
+
+import asyncio
+import binascii
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pydantic_core
+
+EVENT_STREAM = "text/event-stream; charset=utf-8"
+
+_INLINE_BYTES = 2**18  # Below this, the hop to a thread costs more than the work.
+_SLICE_BYTES = 3 * 2**17
+_Result = TypeVar("_Result")
+
+
+def to_json(value: Any) -> bytes:
+    return pydantic_core.to_json(value, inf_nan_mode="null")
+
+
+def event(value: Any) -> bytes:
+    return b"data: %b\n\n" % to_json(value)
+
+
+def to_base64(data: bytes) -> str:
+    """In slices, as each holds the interpreter's lock."""
+    view, starts = memoryview(data), range(0, len(data), _SLICE_BYTES)
+    slices = (binascii.b2a_base64(view[at : at + _SLICE_BYTES], newline=False) for at in starts)
+    return b"".join(slices).decode()
+
+
+async def off_loop_if_large(size: int, work: Callable[..., _Result], *args: Any) -> _Result:
+    return work(*args) if size < _INLINE_BYTES else await asyncio.to_thread(work, *args)
