@@ -1,0 +1,71 @@
+// Each stage's live state, from GET /status.
+
+import { getJson } from "./client.js";
+import { byId, fromTemplate, setText } from "./dom.js";
+
+const BUSY_POLL_MS = 400;
+const IDLE_POLL_MS = 2000;
+const DOWN = ["restarting", "failed"];
+
+let before = null;
+let timer = 0;
+let asking = false;
+
+/** Asks now, and from then on while the page is in view. */
+export async function watchStages() {
+  if (asking) return;
+  clearTimeout(timer);
+  asking = true;
+  let busy = !byId("stop").disabled;
+  try {
+    if (!document.hidden) busy = render((await getJson("status")).stages) || busy;
+    setText(byId("stages-note"), "");
+  } catch (error) {
+    before = null;
+    byId("stages").replaceChildren();
+    setText(byId("stages-note"), error.message);
+  }
+  asking = false;
+  timer = setTimeout(watchStages, busy ? BUSY_POLL_MS : IDLE_POLL_MS);
+}
+
+/** Returns whether any stage has work. */
+function render(stages) {
+  const now = performance.now() / 1000;
+  const items = stages.map((stage, position) => {
+    const item = fromTemplate("stage-template");
+    const [state, label] = stateOf(stage.replicas);
+    item.dataset.state = state;
+    item.querySelector("b").textContent = stage.name;
+    item.querySelector(".state").textContent = label;
+    for (const [index, replica] of stage.replicas.entries()) {
+      const earlier = before?.stages[position]?.replicas[index];
+      const share = earlier ? (replica.busy_s - earlier.busy_s) / (now - before.time) : 0;
+      item.querySelector("ul").append(replicaRow(replica, share));
+    }
+    return item;
+  });
+  before = { stages, time: now };
+  byId("stages").replaceChildren(...items);
+  return items.some((item) => item.dataset.state === "busy");
+}
+
+function stateOf(replicas) {
+  const total = (key) => replicas.reduce((sum, replica) => sum + replica[key], 0);
+  const states = replicas.map((replica) => replica.state);
+  if (states.every((state) => state === "failed")) return ["failed", "failed"];
+  if (states.every((state) => DOWN.includes(state))) return ["restarting", "restarting"];
+  if (total("waiting")) return ["busy", `${total("running")} running, ${total("waiting")} waiting`];
+  return total("running") ? ["busy", `${total("running")} running`] : ["idle", "idle"];
+}
+
+function replicaRow({ device, state, steps, restarts }, share) {
+  const row = fromTemplate("replica-template");
+  row.querySelector("meter").value = share || 0;
+  const facts = [device, DOWN.includes(state) ? state : count(steps, "step")];
+  if (restarts) facts.push(count(restarts, "restart"));
+  row.querySelector(".note").textContent = facts.join(" · ");
+  return row;
+}
+
+const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
