@@ -2,19 +2,28 @@
 
 import argparse
 import json
+import os
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..api.omni import Omni
+from ..errors import ConfigError
 from ..sampling_params import SamplingParams
 from .flags import add_engine_flags, positive_int, start_engine
 from .measure import PeakMemory, StreamRecord, record_stream
+from .plot import sweep_svg
+from .remote import RemoteServer
 
+Measure = Callable[[list[tuple[str, int]], int], list[StreamRecord]]
+"""Runs prompts with their reply lengths, so many at a time."""
+
+_KEY_VARIABLE = "OMNI_RUNTIME_API_KEY"
 _QUESTIONS = (
     "Tell me a story about a lighthouse keeper.",
     "Explain why the sky is blue.",
@@ -36,7 +45,9 @@ _QUESTIONS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--num-prompts", type=positive_int, default=16)
+    parser.add_argument(
+        "--num-prompts", type=positive_int, help="default: 16, or the concurrency if that is more"
+    )
     parser.add_argument(
         "--output-tokens",
         type=positive_int,
@@ -46,41 +57,100 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="reply lengths are spread evenly over this range (default: 32 128)",
     )
     parser.add_argument(
-        "--concurrency", type=positive_int, help="requests in flight (default: all at once)"
+        "--concurrency",
+        type=positive_int,
+        nargs="+",
+        metavar="N",
+        help="requests in flight; several values make a sweep (default: all at once)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw latency against throughput, as SVG"
+    )
+    parser.add_argument("--url", help="measure this running server, such as http://127.0.0.1:8000")
+    parser.add_argument("--api-key", help=f"that server's key (default: ${_KEY_VARIABLE})")
     add_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    shortest, longest = args.output_tokens
-    lengths = np.linspace(shortest, longest, args.num_prompts).round().astype(int).tolist()
-    requests = [(_QUESTIONS[i % len(_QUESTIONS)], length) for i, length in enumerate(lengths)]
-    concurrency = min(args.concurrency or len(requests), len(requests))
-    # The engine closes first, which ends the pool's streams if the run is interrupted.
-    with ThreadPoolExecutor(concurrency) as pool, start_engine(args) as omni:
-        _measure(omni, "Say hello.", 8)  # Warm-up.
-        with PeakMemory() as memory:
-            began = time.perf_counter()
-            records = list(pool.map(lambda request: _measure(omni, *request), requests))
-            wall_s = time.perf_counter() - began
-    report = summarise(records, wall_s) | {
-        "concurrency": concurrency,
-        "peak_memory_bytes": memory.bytes,
-    }
-    _print(report)
+    _check(args)
+    levels, reports = args.concurrency or [None], []
+    with _over_http(args) if args.url else _through_the_api(args) as measure:
+        measure([("Say hello.", 8)], 1)  # Warm-up.
+        for level in levels:
+            reports.append(_run_level(measure, level, args))
+            if len(levels) == 1:
+                _print(reports[0])
+            else:
+                _print_row(reports[-1], with_heading=len(reports) == 1)
     if args.json:
-        report["requests"] = [
-            {"prompt": prompt, **asdict(record)}
-            for (prompt, _), record in zip(requests, records, strict=True)
-        ]
-        args.json.write_text(json.dumps(report, indent=2), encoding="utf-8")
+        whole = reports[0] if len(levels) == 1 else {"sweep": reports}
+        args.json.write_text(json.dumps(whole, indent=2), encoding="utf-8")
+    if args.plot:
+        args.plot.write_text(sweep_svg(reports), encoding="utf-8")
     return 0
 
 
-def _measure(omni: Omni, prompt: str, tokens: int) -> StreamRecord:
-    sampling = SamplingParams(temperature=0, min_tokens=tokens, max_tokens=tokens)
-    return record_stream(omni.stream(prompt, sampling))
+def _check(args: argparse.Namespace) -> None:
+    """What would otherwise be ignored, or fail only once the measuring is done."""
+    for path in filter(None, (args.json, args.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            cause = "it is a folder" if path.is_dir() else "its folder does not exist"
+            raise ConfigError(f"cannot write {path}: {cause}")
+    if args.plot and args.plot.suffix.lower() != ".svg":
+        raise ConfigError(f"--plot writes SVG, so the name must end in .svg, not '{args.plot}'")
+    if not args.url:
+        if args.api_key or args.url is not None:
+            raise ConfigError("--url needs the address of a server, and --api-key needs --url")
+        return
+    engine_flags = argparse.ArgumentParser()
+    add_engine_flags(engine_flags)
+    for key, default in vars(engine_flags.parse_args([])).items():
+        if key not in ("model", "output_modalities") and getattr(args, key) != default:
+            raise ConfigError(
+                f"--{key.replace('_', '-')} has no effect with --url; give it to the server"
+            )
+
+
+@contextmanager
+def _over_http(args: argparse.Namespace) -> Iterator[Measure]:
+    key = args.api_key or os.environ.get(_KEY_VARIABLE)
+    yield RemoteServer(args.url, key, args.model, args.output_modalities).measure
+
+
+@contextmanager
+def _through_the_api(args: argparse.Namespace) -> Iterator[Measure]:
+    def one(request: tuple[str, int]) -> StreamRecord:
+        prompt, tokens = request
+        sampling = SamplingParams(temperature=0, min_tokens=tokens, max_tokens=tokens)
+        return record_stream(omni.stream(prompt, sampling))
+
+    def measure(requests: list[tuple[str, int]], concurrency: int) -> list[StreamRecord]:
+        return list(pools.enter_context(ThreadPoolExecutor(concurrency)).map(one, requests))
+
+    # The engine closes first, which ends the pools' streams if the run is interrupted.
+    with ExitStack() as pools, start_engine(args) as omni:
+        yield measure
+
+
+def _run_level(measure: Measure, level: int | None, args: argparse.Namespace) -> dict[str, Any]:
+    count = args.num_prompts or max(len(_QUESTIONS), level or 0)
+    shortest, longest = args.output_tokens
+    lengths = np.linspace(shortest, longest, count).round().astype(int).tolist()
+    requests = [(_QUESTIONS[i % len(_QUESTIONS)], length) for i, length in enumerate(lengths)]
+    concurrency = min(level or count, count)
+    with nullcontext() if args.url else PeakMemory() as memory:
+        began = time.perf_counter()
+        records = measure(requests, concurrency)
+        wall_s = time.perf_counter() - began
+    return summarise(records, wall_s) | {
+        "concurrency": concurrency,
+        "peak_memory_bytes": memory.bytes if memory else None,
+        "requests": [
+            {"prompt": prompt, **asdict(record)}
+            for (prompt, _), record in zip(requests, records, strict=True)
+        ],
+    }
 
 
 def summarise(records: list[StreamRecord], wall_s: float) -> dict[str, Any]:
@@ -112,7 +182,7 @@ def _print(report: dict[str, Any]) -> None:
             return "-"
         return f"median {report[key]['median']:.2f}{unit}, worst {report[key]['max']:.2f}{unit}"
 
-    gaps = report["playback_gaps"]
+    gaps, memory = report["playback_gaps"], report["peak_memory_bytes"]
     lines = {
         "Requests": f"{report['num_requests']}, {report['concurrency']} at a time",
         "Total time": f"{report['wall_s']:.1f} s",
@@ -122,7 +192,25 @@ def _print(report: dict[str, Any]) -> None:
         "Gaps in playback": f"{gaps['count']}, {gaps['total_s']:.2f} s in all",
         "Tokens/s": f"{report['tokens_per_s']:.1f}",
         "Audio seconds/s": f"{report['audio_s_per_s']:.2f}",
-        "Peak memory": f"{report['peak_memory_bytes'] / 1e9:.2f} GB",
+        "Peak memory": f"{memory / 1e9:.2f} GB" if memory else "-",
     }
     for name, value in lines.items():
         print(f"{name:<21}{value}")
+
+
+def _print_row(report: dict[str, Any], with_heading: bool) -> None:
+    def spread(key: str) -> str:
+        return f"{report[key]['median']:.2f} / {report[key]['max']:.2f}" if report[key] else "-"
+
+    cells = {
+        "In flight": report["concurrency"],
+        "Tokens/s": f"{report['tokens_per_s']:.1f}",
+        "Audio s/s": f"{report['audio_s_per_s']:.2f}",
+        "First text (s)": spread("first_text_s"),
+        "First audio (s)": spread("first_audio_s"),
+        "Real-time factor": spread("real_time_factor"),
+        "Gaps": report["playback_gaps"]["count"],
+    }
+    if with_heading:
+        print("Pairs are median / worst.", "  ".join(cells), sep="\n")
+    print("  ".join(f"{value:>{len(name)}}" for name, value in cells.items()), flush=True)

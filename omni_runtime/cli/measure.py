@@ -30,18 +30,27 @@ class StreamRecord:
     """Each silence of a player that starts with the first chunk and has no buffer."""
 
     def add(self, delta: OmniRequestOutput, now: float) -> None:
-        self.total_s = now
         if delta.audio is None:
-            self.text += delta.text
             self.tokens += len(delta.outputs[0].token_ids)
-            if delta.text and self.first_text_s is None:
-                self.first_text_s = now
-        elif len(delta.audio):
-            if self.first_audio_s is None:
-                self.first_audio_s = now
-            elif (late := now - (self.first_audio_s + self.audio_s + sum(self.gaps_s))) > 0:
-                self.gaps_s.append(late)
-            self.audio_s += len(delta.audio) / SAMPLE_RATE
+            self.add_text(delta.text, now)
+        else:
+            self.add_audio(len(delta.audio), now)
+
+    def add_text(self, text: str, now: float) -> None:
+        self.total_s = now
+        self.text += text
+        if text and self.first_text_s is None:
+            self.first_text_s = now
+
+    def add_audio(self, samples: int, now: float) -> None:
+        self.total_s = now
+        if not samples:
+            return
+        if self.first_audio_s is None:
+            self.first_audio_s = now
+        elif (late := now - (self.first_audio_s + self.audio_s + sum(self.gaps_s))) > 0:
+            self.gaps_s.append(late)
+        self.audio_s += samples / SAMPLE_RATE
 
 
 def record_stream(deltas: Iterable[OmniRequestOutput]) -> StreamRecord:
