@@ -1,0 +1,21 @@
+# One image for the gateway and for every Ray node. This file has not been built.
+#   docker build -f docker/Dockerfile -t omni-runtime:0.1.0 .
+
+FROM python:3.11-bookworm AS build
+RUN python -m venv /opt/venv
+COPY . /source
+# PyTorch's wheels bring CUDA's libraries. KubeRay's health probes need ray[default].
+RUN /opt/venv/bin/pip install --no-cache-dir --constraint /source/constraints.txt \
+    "/source[piper]" "ray[default]"
+
+FROM python:3.11-slim-bookworm
+COPY --from=build /opt/venv /opt/venv
+# KubeRay may start Ray from a login shell, which resets PATH.
+RUN ln -s /opt/venv/bin/ray /opt/venv/bin/omni-runtime /usr/local/bin/ \
+    && useradd --create-home --uid 1000 omni \
+    && install -d -o omni /models
+USER 1000
+WORKDIR /home/omni
+ENV PATH=/opt/venv/bin:$PATH HF_HOME=/models RAY_USAGE_STATS_ENABLED=0
+EXPOSE 8000
+CMD ["omni-runtime", "serve", "--host", "0.0.0.0", "--port", "8000"]
