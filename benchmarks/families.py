@@ -68,6 +68,7 @@ def their_replies(kind: str, reference: Any, chats: list[Any], length: int) -> l
 async def measure(kind: str, folder: Path) -> str:
     reference = checkpoints.load_reference(kind, checkpoints.write_family(kind, folder, SIZES))
     options: dict[str, Any] = {"output_modalities": ["text"], "media_cache_bytes": 0}
+    options["enable_prefix_caching"] = False  # The prompts repeat, and the baseline has no cache.
     if kind == "idefics3":
         options["mm_processor_kwargs"] = {"do_image_splitting": True}
     chats, times = conversations(kind), []

@@ -28,7 +28,8 @@ from omni_runtime.samples import sample_image
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 FULL_HD, LARGE = (1920, 1080), (6000, 4000)
 ONE_TOKEN = SamplingParams(max_tokens=1)
-TEXT_ONLY: dict[str, Any] = {"output_modalities": ["text"]}
+# Prompts repeat here, and the prefix cache would hide the cost that is being measured.
+TEXT_ONLY: dict[str, Any] = {"output_modalities": ["text"], "enable_prefix_caching": False}
 
 
 def write_photo(path: Path, size: tuple[int, int], seed: int = 0) -> Path:

@@ -57,6 +57,7 @@ class Intake:
             forced_ids=deque(request.forced_draws),
         )
         self._family.attach(sequence, model_input, rows)
+        self._engine.scheduler.prepare(sequence)
         return sequence
 
     def _prepare_items(self, prompt: Prompt) -> dict[str, list[Entry]]:

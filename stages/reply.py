@@ -35,6 +35,7 @@ class Reply:
         chunk = Chunk(result.request_id, token_ids=[token], finish_reason=result.finish_reason)
         if not self._token_starts:
             chunk.prompt_token_ids = sequence.token_ids[: sequence.prompt_length]
+            chunk.num_cached_tokens = min(sequence.num_reused, sequence.prompt_length)
             if sequence.sampling.prompt_logprobs is not None:
                 chunk.prompt_logprobs = self._prompt_logprobs
         if result.logprobs is not None:

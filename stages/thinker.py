@@ -33,6 +33,7 @@ _CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 class ThinkerSettings(EngineSettings):
+    enable_prefix_caching: bool = True
     mm_processor_kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     media_cache_bytes: NonNegativeInt = 256_000_000
     asr_model: str = "openai/whisper-base"

@@ -19,6 +19,8 @@ from .settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
+_CPU_KEPT_TOKENS = 8192  # A card's cache is allocated whole; a CPU's takes memory as it fills.
+
 
 @dataclass
 class StepResult:
@@ -76,12 +78,17 @@ class Engine:
             dtype=decoder.dtype,
             device=decoder.device,
         )
+        kept_tokens = settings.prefix_cache_tokens
+        if kept_tokens is None:
+            on_cpu = decoder.device.type == "cpu"
+            kept_tokens = _CPU_KEPT_TOKENS if on_cpu else num_pages * settings.page_size
         self.scheduler = Scheduler(
             num_pages,
             settings.page_size,
             settings.max_num_seqs,
             settings.max_num_batched_tokens,
             max_cross_rows,
+            kept_tokens // settings.page_size if settings.enable_prefix_caching else None,
         )
         self._sequences: dict[str, Sequence] = {}
 

@@ -1,6 +1,7 @@
 """One request's state inside the engine."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -57,16 +58,49 @@ class Sequence:
     num_reported: int = field(default=0, init=False)
     """Positions whose results went out already. Preemption does not reset it."""
     pages: list[int] = field(default_factory=list, init=False)
+    page_keys: list[bytes] = field(default_factory=list, init=False)
+    cross_digests: list[bytes] = field(default_factory=list, init=False)
+    num_published: int = field(default=0, init=False)
+    """Its first pages, which other sequences can find."""
+    num_reused: int = field(default=0, init=False)
+    """Positions that it never computed, as the prefix cache had them."""
 
     @property
     def num_uncached(self) -> int:
         """Those that can be computed now."""
-        if self.held:
+        return 0 if self.held else len(self.token_ids) - self._num_starved - self.num_cached
+
+    @property
+    def _num_starved(self) -> int:
+        if self.added_rows is None or self.last_row_repeats:
             return 0
-        starved = 0
-        if self.added_rows is not None and not self.last_row_repeats:
-            starved = max(0, self.num_sampled - len(self.added_rows))
-        return len(self.token_ids) - starved - self.num_cached
+        return max(0, self.num_sampled - len(self.added_rows))
+
+    @property
+    def first_needed(self) -> int:
+        """The first position that must be computed, because its hidden state is still wanted."""
+        first = len(self.token_ids) - self._num_starved - 1
+        if self.hidden_from is not None:
+            first = min(first, max(self.hidden_from, self.num_reported))
+        if self.sampling.prompt_logprobs is not None:
+            first = min(first, self.num_reported)
+        if self.sampling.logprobs is not None:
+            first = min(first, len(self.token_ids) - self.num_unannounced - 1)
+        return max(first, 0)
+
+    def given_rows(self, start: int, end: int) -> Iterator[tuple[int, torch.Tensor]]:
+        """The parts of `embeddings` between these positions."""
+        for position, rows in self.embeddings:
+            if position < end and start < position + rows.shape[0]:
+                first = max(position, start)
+                yield first, rows[first - position : end - position]
+
+    def rows_to_add(self, start: int, end: int) -> Iterator[tuple[int, torch.Tensor]]:
+        """The `added_rows` of these positions."""
+        if added := self.added_rows:
+            first = self.prompt_length
+            for position in range(max(first, start), end):
+                yield position, added[min(position - first, len(added) - 1)]
 
     @property
     def num_cross_rows(self) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import PositiveInt, field_validator
+from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from ..stage import StageSettings
 
@@ -20,6 +20,8 @@ class EngineSettings(StageSettings):
     max_num_batched_tokens: PositiveInt = 2048
     kv_cache_memory_bytes: PositiveInt | None = None
     page_size: PositiveInt = 16
+    enable_prefix_caching: bool = False
+    prefix_cache_tokens: NonNegativeInt | None = None
 
     @field_validator("dtype", mode="before")
     @classmethod
