@@ -213,7 +213,7 @@ def test_profiling_writes_a_trace_once(omni, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     omni.start_profile("../run", stages=[1])
     omni.generate("traced")
-    (path,) = omni.stop_profile()
+    path, _ = omni.stop_profile()
     assert path == tmp_path / "profiles" / ".._run_stage1_replica0.json"
     assert json.loads(path.read_text())["traceEvents"]
     assert omni.stop_profile() == []
@@ -304,8 +304,8 @@ def test_garbage_collection_stops_the_stages():
     started = set(threading.enumerate()) - before
     del omni
     gc.collect()
-    assert len(started) == 3
-    assert not any(thread.is_alive() for thread in started)
+    assert len(started) == 4
+    wait_until(lambda: not any(thread.is_alive() for thread in started))
 
 
 def test_keywords_of_vllm_omni_are_accepted_and_misspelt_ones_are_not():

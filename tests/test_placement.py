@@ -107,6 +107,6 @@ def test_what_each_actor_is_given(tmp_path, keywords, visible, shares):
 @pytest.mark.usefixtures("three_declared_gpus")
 def test_cards_that_others_hold_are_an_error_not_a_wait(monkeypatch):
     with Omni(deploy_config=TOY, output_modalities=["text"]):
-        monkeypatch.setattr("omni_runtime.hosts.ray_gpus._RESERVE_TIMEOUT_S", 2)
+        monkeypatch.setattr("omni_runtime.hosts.ray_placement._RESERVE_TIMEOUT_S", 2)
         with pytest.raises(ConfigError, match=r"needs 3 GPU\(s\), but Ray has 2 free"):
             Omni(deploy_config=TOY)

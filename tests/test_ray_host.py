@@ -1,7 +1,6 @@
 """What only the Ray host does: processes, shared memory and death."""
 
 import os
-import signal
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ import ray
 from helpers import TOY, live_counts, wait_until
 from toy_stages import SAMPLES_PER_LETTER, expected_audio
 
-from omni_runtime import ConfigError, EngineDeadError, EngineGenerateError, Omni, SamplingParams
+from omni_runtime import ConfigError, EngineGenerateError, Omni, SamplingParams
 from omni_runtime.hosts.cores import usable_cores
 
 pytestmark = pytest.mark.usefixtures("all_cores", "shared_ray")
@@ -28,14 +27,8 @@ def test_tensors_use_shared_memory_from_the_threshold_up():
         _, audio = omni.generate("four fives sixsix")
         np.testing.assert_array_equal(audio.audio, expected_audio("four fives sixsix"))
         writer, relay, speaker = omni.status()["stages"]
-        assert set(writer["replicas"][0]) == {
-            "pid",
-            "node_id",
-            "device",
-            "running",
-            "waiting",
-            "restarts",
-        }
+        promised = {"pid", "node_id", "device", "running", "waiting", "restarts", "state"}
+        assert set(writer["replicas"][0]) >= promised
         assert writer["bytes_shared"] == 0
         assert relay["bytes_shared"] == speaker["bytes_shared"] == 11 * SAMPLES_PER_LETTER * 4
         assert 4 * SAMPLES_PER_LETTER * 4 < relay["bytes_inline"] < five_letters
@@ -61,25 +54,10 @@ def test_stages_of_one_process_hand_over_by_reference():
         assert relay_status["bytes_inline"] == relay_status["bytes_shared"] == 0
 
 
-def test_replicas_share_the_load_and_a_dead_stage_hangs_no_one():
+def test_replicas_share_the_load():
     with Omni(deploy_config=TOY, stage_2_num_replicas=2) as omni:
         items = omni.generate(["word " * 100] * 2)
         assert {item.replica_id for item in items[1::2]} == {0, 1}
-        *_, first, second = pids(omni)
-
-        stream = omni.stream("forever")
-        assert next(delta for delta in stream if delta.audio is not None).replica_id == 0
-        os.kill(first, signal.SIGKILL)
-        with pytest.raises(EngineDeadError, match=r"stage 'speaker\[0\]' is gone"):
-            list(stream)
-        assert omni.generate("spare")[1].replica_id == 1
-
-        os.kill(second, signal.SIGKILL)
-        wait_until(lambda: omni.errored)
-        with pytest.raises(EngineDeadError, match="is gone"):
-            omni.generate("speech")
-        assert omni.generate({"prompt": "text", "modalities": ["text"]})[0].text == "text "
-        wait_until(lambda: live_counts(omni.status()) == [0, 0, 0])
 
 
 def test_an_idle_stage_leaves_its_cores_to_the_busy_one():

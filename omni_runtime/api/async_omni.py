@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from ..coordinator import Ticket
 from ..outputs import OmniRequestOutput
-from ..ticket import Ticket
 from .base import OmniBase, PromptInput, SamplingInput, new_request_id
 
 
@@ -37,6 +37,7 @@ class AsyncOmni(OmniBase):
         try:
             self._coordinator.submit(ticket, parsed, sampling)
             while (delta := await deltas.get()) is not None:
+                self._coordinator.on_read(ticket, delta)
                 yield delta
             if ticket.error:
                 raise ticket.error
@@ -48,22 +49,22 @@ class AsyncOmni(OmniBase):
         self._abort(request_ids)
 
     async def status(self) -> dict[str, Any]:
-        """Each stage's replicas, their load, and the bytes it has sent."""
+        """Each stage's replicas with their state and load, and the traffic on each edge."""
         return await asyncio.to_thread(self._coordinator.status)
 
     async def check_health(self) -> None:
-        """Raise `EngineDeadError` if the engine is closed or a stage has no live replica."""
+        """Raise `EngineDeadError` if the engine is closed or a stage keeps failing."""
         self._coordinator.check_health()
 
     async def start_profile(
         self, profile_prefix: str | None = None, stages: Sequence[int] | None = None
     ) -> None:
-        """Start a torch trace in these stages, or in all."""
-        await asyncio.to_thread(self._start_profile, profile_prefix, stages)
+        """Start recording these stages, or all."""
+        await asyncio.to_thread(self._profiler.start, profile_prefix, stages)
 
     async def stop_profile(self, stages: Sequence[int] | None = None) -> list[Path]:
-        """Write the traces that were being recorded, and return their paths."""
-        return await asyncio.to_thread(self._stop_profile, stages)
+        """Write each recorded replica's torch trace, then the timeline. Returns their paths."""
+        return await asyncio.to_thread(self._profiler.stop, stages)
 
     async def __aenter__(self) -> Self:
         return self

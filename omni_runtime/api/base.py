@@ -5,10 +5,11 @@ import atexit
 import inspect
 import os
 import re
-import time
+import threading
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +22,7 @@ from ..errors import ConfigError, EngineDeadError, InputError, suggest
 from ..hosts.base import Host, StartClock
 from ..prompts import ParsedPrompt, check_item_counts, parse_modalities, parse_prompt
 from ..sampling_params import SamplingParams, with_defaults
+from .profiles import Profiler
 from .stats import StatsLog
 
 PromptInput = str | Mapping[str, Any]
@@ -70,9 +72,8 @@ class OmniBase:
         if missing := set(self._modalities) - set(config.output_types):
             raise ConfigError(f"output_modalities: {config.path} makes no {missing.pop()}")
         self._stages = config.stages_for(self._modalities)
-        self._log_dir = Path(log_dir).absolute() if log_dir else None
-        self._profile_prefix = ""
-        stats = StatsLog(self._log_dir) if log_stats else None
+        folder = Path(log_dir).absolute() if log_dir else None
+        stats = StatsLog(folder) if log_stats else None
 
         host = _make_host(executor, ray_address)
         try:
@@ -82,7 +83,10 @@ class OmniBase:
         except BaseException:
             host.close()
             raise
-        self._finalizer = weakref.finalize(self, self._coordinator.close)
+        self._voices = [name for state in host.status().values() for name in state["voices"]]
+        self._profiler = Profiler(self._coordinator, self._stages, folder)
+        threading.Thread(target=self._coordinator.keep_time, name="clock", daemon=True).start()
+        self._finalizer = weakref.finalize(self, _close, self._coordinator, stats)
         atexit.register(self._finalizer)  # Registered after Ray's own hook, so it runs first.
 
     @classmethod
@@ -111,7 +115,7 @@ class OmniBase:
     @property
     def voices(self) -> list[str]:
         """The names that a prompt may give as its `voice`, the default first."""
-        return self._coordinator.voices()
+        return list(dict.fromkeys(self._voices))
 
     @property
     def is_running(self) -> bool:
@@ -119,7 +123,7 @@ class OmniBase:
 
     @property
     def errored(self) -> bool:
-        """Whether some stage has no live replica."""
+        """Whether some stage keeps failing."""
         try:
             self._coordinator.check_health()
         except EngineDeadError:
@@ -183,25 +187,14 @@ class OmniBase:
             {request_ids} if isinstance(request_ids, str) else {*request_ids}
         )
 
-    def _start_profile(self, profile_prefix: str | None, stages: Sequence[int] | None) -> None:
-        self._coordinator.profile(True, self._stage_ids(stages))
-        prefix = profile_prefix or time.strftime("%Y%m%d-%H%M%S")
-        self._profile_prefix = re.sub(r"[^\w.-]", "_", prefix)
 
-    def _stop_profile(self, stages: Sequence[int] | None) -> list[Path]:
-        folder, paths = self._log_dir or Path("profiles").absolute(), []
-        traces = self._coordinator.profile(False, self._stage_ids(stages))
-        for (stage_id, replica), trace in traces.items():
-            folder.mkdir(parents=True, exist_ok=True)
-            paths.append(folder / f"{self._profile_prefix}_stage{stage_id}_replica{replica}.json")
-            paths[-1].write_bytes(trace)
-        return paths
-
-    def _stage_ids(self, chosen: Sequence[int] | None) -> list[int]:
-        running = [stage.stage_id for stage in self._stages]
-        if unknown := set(chosen or ()) - set(running):
-            raise InputError(f"there is no stage {unknown.pop()!r}; the stage ids are {running}")
-        return running if chosen is None else sorted(chosen)
+def _close(coordinator: Coordinator, stats: StatsLog | None) -> None:
+    try:
+        if stats:
+            with suppress(EngineDeadError):  # The program has shut Ray down already.
+                stats.summarise(coordinator.status())
+    finally:
+        coordinator.close()
 
 
 def new_request_id(index: int) -> str:

@@ -10,11 +10,11 @@ from typing import Any, Literal, overload
 
 from tqdm.auto import tqdm
 
+from ..coordinator import Ticket
 from ..errors import InputError, suggest
 from ..outputs import OmniRequestOutput, join
 from ..prompts import ParsedPrompt
 from ..sampling_params import SamplingParams
-from ..ticket import Ticket
 from .base import OmniBase, PromptInput, SamplingInput, new_request_id
 
 _Event = tuple[Ticket, OmniRequestOutput | None]
@@ -150,6 +150,8 @@ class Omni(OmniBase):
                 ticket, delta = events.get()
                 if delta is None:
                     live.remove(ticket)
+                else:
+                    self._coordinator.on_read(ticket, delta)
                 yield ticket, delta
         finally:
             self._coordinator.abort(live)
@@ -164,19 +166,19 @@ class Omni(OmniBase):
         self._abort(request_ids)
 
     def status(self) -> dict[str, Any]:
-        """Each stage's replicas, their load, and the bytes it has sent."""
+        """Each stage's replicas with their state and load, and the traffic on each edge."""
         return self._coordinator.status()
 
     def check_health(self) -> None:
-        """Raise `EngineDeadError` if the engine is closed or a stage has no live replica."""
+        """Raise `EngineDeadError` if the engine is closed or a stage keeps failing."""
         self._coordinator.check_health()
 
     def start_profile(
         self, profile_prefix: str | None = None, stages: Sequence[int] | None = None
     ) -> None:
-        """Start a torch trace in these stages, or in all."""
-        self._start_profile(profile_prefix, stages)
+        """Start recording these stages, or all."""
+        self._profiler.start(profile_prefix, stages)
 
     def stop_profile(self, stages: Sequence[int] | None = None) -> list[Path]:
-        """Write the traces that were being recorded, and return their paths."""
-        return self._stop_profile(stages)
+        """Write each recorded replica's torch trace, then the timeline. Returns their paths."""
+        return self._profiler.stop(stages)

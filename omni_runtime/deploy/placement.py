@@ -30,6 +30,16 @@ class WorkerPlan:
     def gpu_stages(self) -> list[StageConfig]:
         return [stage for stage in self.stages if stage.devices != "cpu"]
 
+    @property
+    def resources(self) -> dict[str, float]:
+        """What it takes of its node's custom resources."""
+        names = {name for stage in self.stages for name in stage.resources}
+        return {name: sum(s.resources.get(name, 0) for s in self.stages) for name in sorted(names)}
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {key: value for stage in self.stages for key, value in stage.labels.items()}
+
     def device_of(self, stage: StageConfig) -> str:
         return f"cuda:{self.gpu}" if stage.stage_id in self.memory_shares else "cpu"
 
@@ -65,6 +75,9 @@ def _replicas(group: list[StageConfig]) -> list[WorkerPlan]:
     clash = f"the stages of process '{group[0].process}' have different"
     if len({stage.num_replicas for stage in group}) > 1:
         raise ConfigError(f"{clash} num_replicas")
+    labels = {item for stage in group for item in stage.labels.items()}
+    if len(dict(labels)) < len(labels):
+        raise ConfigError(f"{clash} values for one label")
     named = {_named_cards(stage) for stage in group} - {()}
     if len(named) > 1:
         raise ConfigError(f"{clash} devices, but a process has one GPU")
@@ -98,8 +111,15 @@ def _assign_cards(workers: list[WorkerPlan], num_gpus: int) -> None:
     for worker in workers:
         if worker.gpu is None and worker.gpu_stages:
             # Sharing starts from the last card, which leaves the first stage, the largest, alone.
-            worker.gpu = min(range(num_gpus), key=lambda i: (load[i], -i if load[i] else i))
+            taken = {other.gpu for other in workers if not _wants_same_nodes(worker, other)}
+            worker.gpu = min(
+                range(num_gpus), key=lambda i: (i in taken, load[i], -i if load[i] else i)
+            )
             load[worker.gpu] += 1
+
+
+def _wants_same_nodes(one: WorkerPlan, other: WorkerPlan) -> bool:
+    return one.labels == other.labels and one.resources.keys() == other.resources.keys()
 
 
 def _share_memory(card: int, workers: list[WorkerPlan]) -> None:

@@ -49,13 +49,20 @@ class StageKeys(_Keys):
     max_threads: PositiveInt | None = None
     num_replicas: PositiveInt = 1
     resources: dict[str, Annotated[float, Field(gt=0)]] = {}
-    labels: dict[str, str] = {}
+    labels: dict[str, Annotated[str, Field(pattern=r"^[\w.-]*$", coerce_numbers_to_str=True)]] = {}
     max_queued_chunks: PositiveInt = 64
     process: str | None = Field(default=None, coerce_numbers_to_str=True)
     env: dict[str, str | int | float] = {}
     media_io_kwargs: MediaReading = MediaReading()
     limit_mm_per_prompt: ItemLimits = ItemLimits()
     default_sampling_params: SamplingParams = SamplingParams()
+
+    @field_validator("resources")
+    @classmethod
+    def _only_custom(cls, amounts: dict[str, float]) -> dict[str, float]:
+        if built_in := amounts.keys() & {"CPU", "GPU", "memory", "object_store_memory"}:
+            raise ValueError(f"'{built_in.pop()}' is not a custom resource; see 'devices'")
+        return amounts
 
     @field_validator("devices", mode="before")
     @classmethod

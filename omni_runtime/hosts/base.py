@@ -10,12 +10,16 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
 from ..errors import EngineDeadError
 from .messages import Address, Message
+from .profiling import Recording
 
 
 class Listener(Protocol):
     def on_messages(self, messages: list[Message]) -> None: ...
 
-    def on_death(self, addresses: list[Address], cause: str) -> None: ...
+    def on_start(self, plan: WorkerPlan, node_id: str) -> None: ...
+
+    def on_death(self, plan: WorkerPlan, cause: str, while_starting: bool = False) -> float:
+        """Returns how many seconds to wait before starting it again."""
 
 
 @dataclass
@@ -66,10 +70,10 @@ class Host(ABC):
 
     @abstractmethod
     def status(self) -> dict[Address, dict[str, Any]]:
-        """Each replica's pid, node_id, running, waiting, bytes_inline and bytes_shared."""
+        """What each worker says of its stages, or said last."""
 
     @abstractmethod
-    def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, bytes]: ...
+    def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, Recording]: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -32,6 +32,7 @@ class CoreBoard:
 
     def __init__(self, counts: mmap.mmap | bytearray, slot: int) -> None:
         self._counts, self._slot = counts, slot
+        counts[slot] = 0  # A worker that died here may have been busy.
         self._cores = usable_cores()
         self._busy: set[int] = set()
         self._lock = threading.Lock()

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, get_args
 
 import msgpack
 import numpy as np
@@ -13,9 +13,9 @@ from ..media import Audio, Video
 from ..prompts import Prompt
 from ..sampling_params import SamplingParams
 from ..stage import Chunk, Logprob
-from .messages import Abort, Failure, Hop, Message, Numbered, Open
+from .messages import Hop, Message, Route
 
-_RECORDS = (Numbered, Chunk, Logprob, Open, Hop, Prompt, Audio, Video, Abort, Failure)
+_RECORDS = (*get_args(Message), Chunk, Logprob, Route, Hop, Prompt, Audio, Video)
 _FIELDS = {record: [field.name for field in fields(record)] for record in _RECORDS}
 _ARRAY, _TENSOR, _SAMPLING = range(len(_RECORDS), len(_RECORDS) + 3)
 

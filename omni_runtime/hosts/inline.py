@@ -1,5 +1,6 @@
 """Every stage on a thread of the caller's process. Chunks are handed over by reference."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..deploy.placement import WorkerPlan
@@ -8,6 +9,7 @@ from ..hub import download_seconds
 from .base import Host, Listener, StartClock, addresses_of
 from .cores import CoreBoard
 from .messages import CALLER, Address, Message
+from .profiling import Recording
 from .worker import Worker
 
 
@@ -15,7 +17,6 @@ class InlineHost(Host):
     def __init__(self) -> None:
         self._workers: list[tuple[WorkerPlan, Worker]] = []
         self._by_address: dict[Address, Worker] = {}
-        self._traced: list[int] = []
 
     def count_gpus(self) -> int:
         import torch
@@ -25,11 +26,12 @@ class InlineHost(Host):
     def start(
         self, config: DeployConfig, plans: list[WorkerPlan], listener: Listener, clock: StartClock
     ) -> None:
-        def send(_source: int, address: Address, messages: list[Message]) -> None:
+        def send(address: Address, messages: list[Message]) -> tuple[int, int]:
             if address == CALLER:
                 listener.on_messages(messages)
             else:
                 self.send(address, messages)
+            return 0, 0
 
         board, earlier_downloads = CoreBoard(bytearray(1), 0), download_seconds()
         for plan in plans:
@@ -40,27 +42,24 @@ class InlineHost(Host):
             lambda: [p.name for p, w in self._workers if not w.wait_until_loaded(0.05)],
             lambda: download_seconds() - earlier_downloads,
         )
+        for plan in plans:
+            listener.on_start(plan, "local")
 
     def send(self, address: Address, messages: list[Message]) -> None:
         self._by_address[address].deliver(address[0], messages)
 
     def status(self) -> dict[Address, dict[str, Any]]:
-        fixed = {"node_id": "local", "bytes_inline": 0, "bytes_shared": 0}
-        return {
-            (stage_id, plan.replica): state | fixed
-            for plan, worker in self._workers
-            for stage_id, state in worker.status().items()
-        }
+        return self._ask_workers(Worker.status)
 
-    def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, bytes]:
-        # All stages share this process, and torch allows a process one trace.
-        self._traced = self._traced or stage_ids[:1]
-        if not self._traced or self._traced[0] not in stage_ids:
-            return {}
-        traces = self._by_address[self._traced[0], 0].profile(start, self._traced)
-        if not start:
-            self._traced = []
-        return {(stage_id, 0): trace for stage_id, trace in traces.items()}
+    def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, Recording]:
+        return self._ask_workers(lambda worker: worker.profile(start, stage_ids))
+
+    def _ask_workers(self, ask: Callable[[Worker], dict[int, Any]]) -> dict[Address, Any]:
+        return {
+            (stage_id, plan.replica): answer
+            for plan, worker in self._workers
+            for stage_id, answer in ask(worker).items()
+        }
 
     def close(self) -> None:
         for _, worker in self._workers:

@@ -1,4 +1,8 @@
-"""Everything that travels between the caller and the stages."""
+"""Everything that travels between the caller and the stages.
+
+A run is one attempt at one request in one stage. Its number is never used again, so what is
+still under way for an attempt that was given up finds no one, and is dropped.
+"""
 
 from dataclasses import dataclass, field
 
@@ -16,11 +20,17 @@ CALLER: Address = (-1, 0)
 class Hop:
     """One stage on a request's route."""
 
+    run: int
     stage_id: int
     replica: int
     input: int | None
     to_caller: bool
+    has_consumer: bool
+    window: int
+    """How many chunks may be sent to it beyond those that it has acknowledged."""
     sampling: SamplingParams
+    forced_draws: list[int] = field(default_factory=list)
+    samples_delivered: int = 0
 
     @property
     def address(self) -> Address:
@@ -28,40 +38,96 @@ class Hop:
 
 
 @dataclass(frozen=True)
-class Open:
-    """Starts a request. Each stage passes it on, so on every edge it arrives before the chunks."""
+class Route:
+    """A stage that has no replica for the request just now is left out."""
 
     request_id: str
-    route: list[Hop]
+    version: int
+    hops: list[Hop]
+
+
+@dataclass(frozen=True)
+class Open:
+    """Starts a run. Each stage opens the next, so on every edge it arrives before the chunks."""
+
+    run: int
+    route: Route
     voice: str | Audio | None = None
     prompt: Prompt | None = None
 
 
 @dataclass(frozen=True)
 class Numbered:
-    """A chunk with its place in its request's run."""
+    """A chunk with its place on its edge. `run` receives it, or sends it to the caller."""
 
+    run: int
     number: int
     chunk: Chunk
-    stage_id: int
+    draws: dict[int, list[int]] = field(default_factory=dict)
+    """By stage, what was drawn since the last chunk, here and before. So whatever the caller
+    gets comes with all the draws that it depends on, whoever dies next."""
     usage: dict[int, dict[str, float]] = field(default_factory=dict)
     """On a last chunk: time, tokens and memory, for its stage and those before it."""
+    made_at: float = 0.0
 
-    @property
-    def request_id(self) -> str:
-        return self.chunk.request_id
+
+@dataclass(frozen=True)
+class Ack:
+    """To a producer: its consumer's stage has taken this many chunks."""
+
+    run: int
+    consumer: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """Passes down the route, which it brings up to date, and shows any message that was lost."""
+
+    run: int
+    route: Route | None
+    num_sent: int | None = None
+    """On this edge so far. None from the caller, in place of a producer that is gone."""
 
 
 @dataclass(frozen=True)
 class Abort:
-    request_id: str
+    """Forget the run, and what was kept of it for a replay."""
+
+    run: int
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Abort every other run up to `newest`, in case its own `Abort` was lost."""
+
+    runs: list[int]
+    newest: int
 
 
 @dataclass(frozen=True)
 class Failure:
-    request_id: str
+    """The request itself is at fault."""
+
+    run: int
     message: str
     bad_input: bool
 
 
-Message = Open | Numbered | Abort | Failure
+@dataclass(frozen=True)
+class Lost:
+    """The run lacks something that only a replay can bring back."""
+
+    run: int
+
+
+@dataclass(frozen=True)
+class Crash:
+    """A step raised, and the stage has dropped these runs. Any of them may be the cause."""
+
+    runs: list[int]
+    message: str
+    out_of_memory: bool
+
+
+Message = Open | Numbered | Ack | Check | Abort | Keep | Failure | Lost | Crash

@@ -1,32 +1,44 @@
-"""A torch trace of one stage's step thread."""
+"""A stage's spans for the timeline, and a torch trace of its step thread.
+
+Call both functions on the step thread, as torch records the thread that starts it.
+"""
 
 import tempfile
+import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from ..timeline import Recorder, Span
+
+# Torch allows a process one trace, so of the stages that share one, the first is traced.
+_tracing = threading.Lock()
+_traces: dict[Recorder, Any] = {}
 
 
-class StageProfiler:
-    """Call both methods on the step thread, as torch records the thread that starts it."""
+class Recording(NamedTuple):
+    spans: list[Span]
+    trace: bytes | None
+    """In the Chrome trace format."""
 
-    def __init__(self) -> None:
-        self._profile: Any = None
-        self.stage_id: int | None = None
 
-    def start(self, stage_id: int) -> None:
-        if self._profile is None:
-            import torch.profiler
+def start(recorder: Recorder) -> None:
+    import torch.profiler
 
-            self._profile = torch.profiler.profile()
-            self._profile.start()
-            self.stage_id = stage_id
+    with _tracing:
+        if not _traces:
+            profile = torch.profiler.profile()
+            profile.start()
+            _traces[recorder] = profile
+    recorder.is_on = True
 
-    def stop(self) -> bytes | None:
-        """The Chrome trace, or None if none was being recorded."""
-        profile, self._profile, self.stage_id = self._profile, None, None
-        if profile is None:
-            return None
+
+def stop(recorder: Recorder) -> Recording:
+    spans = recorder.stop()
+    with _tracing:
+        if (profile := _traces.pop(recorder, None)) is None:
+            return Recording(spans, None)
         profile.stop()
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "trace.json"
             profile.export_chrome_trace(str(path))
-            return path.read_bytes()
+            return Recording(spans, path.read_bytes())

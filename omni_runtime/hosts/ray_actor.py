@@ -3,8 +3,7 @@
 import os
 import queue
 import sys
-import tempfile
-from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,16 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import PipelineKeys
 from . import envelope
 from .cores import CoreBoard, map_counts
-from .messages import CALLER, Address, Failure, Message
+from .messages import CALLER, Address, Failure, Message, Numbered, Open
+from .profiling import Recording
 from .worker import Worker
 
 Parcel = tuple[bytes, list[Any]]
 """An envelope, and references to its large tensors in the object store."""
 
 # `deliver` has the default group's one thread to itself, which keeps each sender's order.
-CONCURRENCY_GROUPS = {"outgoing": 1, "control": 4}
+CONCURRENCY_GROUPS = {"outgoing": 1, "control": 4, "profiling": 1}
+HEARTBEAT_S = 0.5
 
 
 def make_parcel(messages: list[Message], threshold: int) -> tuple[Parcel, int]:
@@ -33,9 +34,9 @@ def make_parcel(messages: list[Message], threshold: int) -> tuple[Parcel, int]:
 
 
 def send_to_actor(actor: Any, stage_id: int, messages: list[Message], parcel: Parcel) -> None:
-    request_ids = list({message.request_id for message in messages})
+    runs = list({message.run for message in messages if isinstance(message, Open | Numbered)})
     # As top-level arguments, the references are resolved by Ray before the method runs.
-    actor.deliver.remote(stage_id, request_ids, parcel[0], *parcel[1])
+    actor.deliver.remote(stage_id, runs, parcel[0], *parcel[1])
 
 
 class StageActor:
@@ -50,46 +51,50 @@ class StageActor:
         sys.path += [folder for folder in path if folder not in sys.path]
         self._plan, self._pipeline = plan, pipeline
         name, slot, slots = board
-        self._board_file = Path(tempfile.gettempdir()) / name
-        self._board = CoreBoard(map_counts(self._board_file, slots), slot)
+        # In Ray's folder, which each machine has, so that a restarted worker finds it too.
+        folder = Path(ray._private.worker.global_worker.node.get_session_dir_path())
+        self._board = CoreBoard(map_counts(folder / name, slots), slot)
         self._to_caller: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
-        self._sent: Counter[tuple[int, str]] = Counter()
+        self._peers: dict[Address, Any] = {}
 
-    def ping(self) -> None:
-        pass
-
-    def load(self, peers: dict[Address, Any]) -> None:
-        """Called once every actor has answered `ping`, and so has mapped the board."""
-        self._board_file.unlink(missing_ok=True)
-        self._peers = peers
+    def load(self) -> str:
+        """Returns its node's id."""
         self._worker = Worker(
             self._plan, self._board, self._send, self._pipeline.async_chunk, card="cuda:0"
         )
         self._worker.wait_until_loaded()
+        return ray.get_runtime_context().get_node_id()
 
-    def deliver(
-        self, stage_id: int, request_ids: list[str], data: bytes, *large: np.ndarray
-    ) -> None:
+    @ray.method(concurrency_group="control")
+    def meet(self, peers: dict[Address, Any]) -> None:
+        self._peers.update(peers)
+
+    def deliver(self, stage_id: int, runs: list[int], data: bytes, *large: np.ndarray) -> None:
         try:
             self._worker.deliver(stage_id, envelope.decode(data, large))
         except Exception as error:  # No one waits for this call, so Ray would only log it.
             cause = f"stage {stage_id} could not read a message: {error!r}"
-            self._send(stage_id, CALLER, [Failure(key, cause, False) for key in request_ids])
+            self._send(CALLER, [Failure(run, cause, False) for run in runs])
 
-    def _send(self, source: int, address: Address, messages: list[Message]) -> None:
+    def _send(self, address: Address, messages: list[Message]) -> tuple[int, int]:
         parcel, bytes_shared = make_parcel(messages, self._pipeline.shm_threshold_bytes)
-        self._sent[source, "inline"] += len(parcel[0])
-        self._sent[source, "shared"] += bytes_shared
         if address == CALLER:
             self._to_caller.put(parcel)
         else:
             send_to_actor(self._peers[address], address[0], messages, parcel)
+        return len(parcel[0]), bytes_shared
 
     @ray.method(concurrency_group="outgoing")
-    def collect(self) -> list[Parcel]:
-        """Wait for output to the caller. A caller that falls behind gets it all in one reply."""
-        parcels = [self._to_caller.get()]
-        return parcels + [self._to_caller.get() for _ in range(self._to_caller.qsize())]
+    def collect(self) -> tuple[list[Parcel], str | None]:
+        """All the output to the caller, and any reason to replace this process.
+
+        It returns at least once a heartbeat, however long a step takes.
+        """
+        parcels = []
+        with suppress(queue.Empty):
+            parcels.append(self._to_caller.get(timeout=HEARTBEAT_S))
+        parcels += [self._to_caller.get() for _ in range(self._to_caller.qsize())]
+        return parcels, self._worker.problem(self._pipeline.step_timeout)
 
     @ray.method(concurrency_group="control")
     def download_seconds(self) -> float:
@@ -97,16 +102,8 @@ class StageActor:
 
     @ray.method(concurrency_group="control")
     def status(self) -> dict[int, dict[str, Any]]:
-        return {
-            stage_id: state
-            | {
-                "node_id": ray.get_runtime_context().get_node_id(),
-                "bytes_inline": self._sent[stage_id, "inline"],
-                "bytes_shared": self._sent[stage_id, "shared"],
-            }
-            for stage_id, state in self._worker.status().items()
-        }
+        return self._worker.status()
 
-    @ray.method(concurrency_group="control")
-    def profile(self, start: bool, stage_ids: list[int]) -> dict[int, bytes]:
+    @ray.method(concurrency_group="profiling")
+    def profile(self, start: bool, stage_ids: list[int]) -> dict[int, Recording]:
         return self._worker.profile(start, stage_ids)

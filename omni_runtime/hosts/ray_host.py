@@ -3,36 +3,33 @@
 import sys
 import threading
 import uuid
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import RayActorError
 
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
-from ..errors import ConfigError, EngineDeadError
-from . import envelope
 from .base import Host, Listener, StartClock, addresses_of
 from .messages import Address, Message
+from .profiling import Recording
 from .ray_actor import CONCURRENCY_GROUPS, StageActor, make_parcel, send_to_actor
-from .ray_gpus import actor_options
+from .ray_placement import actor_options
 from .ray_start import ray_session
-
-_ANSWER_TIMEOUT_S = 10
-_READER_EXIT_TIMEOUT_S = 10
+from .ray_supervisor import ANSWER_TIMEOUT_S, Supervisor, require_ray
 
 
 class RayHost(Host):
     def __init__(self, address: str | None) -> None:
         self._cleanup = ExitStack()
         self._cleanup.enter_context(ray_session(address))
-        self._actors: list[tuple[WorkerPlan, Any]] = []
-        self._by_address: dict[Address, Any] = {}
-        self._readers: list[threading.Thread] = []
+        self._workers: list[Supervisor] = []
+        self._by_address: dict[Address, Supervisor] = {}
         self._last_status: dict[Address, dict[str, Any]] = {}
+        self._introducing = threading.Lock()
 
     def count_gpus(self) -> int:
         return int(ray.cluster_resources().get("GPU", 0))
@@ -46,101 +43,72 @@ class RayHost(Host):
         board = f"omni-runtime-cores-{uuid.uuid4().hex}"
         path = [str(Path(folder).absolute()) for folder in sys.path]
         options = actor_options(plans, self._cleanup)
-        self._cleanup.callback(self._stop_actors)
+        self._cleanup.callback(self._stop_workers)
         for slot, plan in enumerate(plans):
-            actor = actor_class.options(**options[slot]).remote(
-                plan, config.pipeline, (board, slot, len(plans)), path
-            )
-            self._actors.append((plan, actor))
-            self._by_address |= dict.fromkeys(addresses_of(plan), actor)
-        _await_start({actor.ping.remote(): plan for plan, actor in self._actors}, clock)
-        loads = {actor.load.remote(self._by_address): plan for plan, actor in self._actors}
+            arguments = (plan, config.pipeline, (board, slot, len(plans)), path)
+            make_actor = partial(actor_class.options(**options[slot]).remote, *arguments)
+            self._workers.append(Supervisor(plan, make_actor))
+            self._by_address |= dict.fromkeys(addresses_of(plan), self._workers[-1])
         import torch  # noqa: F401 (audio is returned as tensors; import it while the stages load)
 
-        _await_start(loads, clock, self._download_seconds)
-        self.status()
-        for plan, actor in self._actors:
-            reader = threading.Thread(
-                target=_read, args=(plan, actor, listener), name=f"{plan.name}-reader", daemon=True
+        clock.wait(
+            lambda: [w.plan.name for w in self._workers if not w.is_loaded(0.1 / len(plans))],
+            lambda: max(worker.download_seconds() for worker in self._workers),
+        )
+        self._introduce(*self._workers)
+        self._last_status = self._ask(self._workers, None, "status")
+        for worker in self._workers:
+            worker.watch(
+                listener,
+                self._introduce,
+                config.pipeline.heartbeat_timeout,
+                clock.stage_init_timeout,
             )
-            reader.start()
-            self._readers.append(reader)
 
-    def _download_seconds(self) -> float:
-        calls = [actor.download_seconds.remote() for _, actor in self._actors]
-        with suppress(RayError):
-            answered, _ = ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_TIMEOUT_S)
-            return max(ray.get(answered), default=0)
-        return 0
+    def _introduce(self, *newcomers: Supervisor) -> None:
+        """Before any route names them. One that is slow to hear of it loses what it sends them."""
+        with self._introducing:
+            peers = {address: worker.actor for address, worker in self._by_address.items()}
+            calls = [worker.actor.meet.remote(peers) for worker in self._workers]
+            awaited = [
+                call
+                for call, worker in zip(calls, self._workers, strict=True)
+                if worker.is_up or worker in newcomers
+            ]
+            ray.wait(awaited, num_returns=len(awaited), timeout=5 * ANSWER_TIMEOUT_S)
 
     def send(self, address: Address, messages: list[Message]) -> None:
-        _require_ray()
+        require_ray()
         parcel, _ = make_parcel(messages, self._threshold)
-        send_to_actor(self._by_address[address], address[0], messages, parcel)
+        send_to_actor(self._by_address[address].actor, address[0], messages, parcel)
 
     def status(self) -> dict[Address, dict[str, Any]]:
-        idle = {"running": 0, "waiting": 0}
-        of_the_dead = {address: state | idle for address, state in self._last_status.items()}
-        self._last_status = status = of_the_dead | self._ask_live_actors("status")
-        return status
+        live = [worker for worker in self._workers if worker.is_up]
+        self._last_status = self._last_status | self._ask(live, ANSWER_TIMEOUT_S, "status")
+        return self._last_status
 
-    def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, bytes]:
-        return self._ask_live_actors("profile", start, stage_ids)
+    def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, Recording]:
+        live = [worker for worker in self._workers if worker.is_up]
+        return self._ask(live, None, "profile", start, stage_ids)
 
-    def _ask_live_actors(self, method: str, *args: Any) -> dict[Address, Any]:
-        _require_ray()
-        calls = [(plan, getattr(actor, method).remote(*args)) for plan, actor in self._actors]
+    def _ask(
+        self, workers: list[Supervisor], timeout: float | None, method: str, *args: Any
+    ) -> dict[Address, Any]:
+        require_ray()
+        calls = {getattr(w.actor, method).remote(*args): w.plan.replica for w in workers}
+        answered, _ = ray.wait(list(calls), num_returns=len(calls), timeout=timeout)
         answers = {}
-        for plan, call in calls:
-            with suppress(RayActorError):  # Its reader reports the death.
+        for call in answered:
+            with suppress(RayActorError):  # Its supervisor reports the death.
                 for stage_id, answer in ray.get(call).items():
-                    answers[stage_id, plan.replica] = answer
+                    answers[stage_id, calls[call]] = answer
         return answers
 
-    def _stop_actors(self) -> None:
-        if ray.is_initialized():
-            for _, actor in self._actors:
-                ray.kill(actor)
-        for reader in self._readers:
-            if reader is not threading.current_thread():
-                reader.join(_READER_EXIT_TIMEOUT_S)
+    def _stop_workers(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+        for worker in self._workers:
+            worker.join()
 
     def close(self) -> None:
         self._cleanup.close()
-
-
-def _require_ray() -> None:
-    if not ray.is_initialized():
-        raise EngineDeadError("Ray has been shut down")
-
-
-def _await_start(
-    calls: dict[Any, WorkerPlan], clock: StartClock, downloading: Callable[[], float] = lambda: 0
-) -> None:
-    def still_loading() -> list[str]:
-        done, _ = ray.wait(list(calls), timeout=0.1)
-        for call in done:
-            plan = calls.pop(call)
-            try:
-                ray.get(call)
-            except RayTaskError as error:
-                kind = ConfigError if isinstance(error.cause, ConfigError) else EngineDeadError
-                raise kind(str(error.cause)) from error
-            except RayError as error:
-                raise EngineDeadError(f"'{plan.name}' died while starting: {error}") from error
-        return [plan.name for plan in calls.values()]
-
-    clock.wait(still_loading, downloading)
-
-
-def _read(plan: WorkerPlan, actor: Any, listener: Listener) -> None:
-    try:
-        while True:
-            _require_ray()
-            for data, references in ray.get(actor.collect.remote()):
-                large = ray.get(references) if references else []
-                listener.on_messages(envelope.decode(data, large))
-                del large, references  # Or the store would keep them until the next reply.
-    except Exception as error:  # Whatever ends this thread, its requests must not wait forever.
-        cause = " ".join(str(error).split())
-        listener.on_death(addresses_of(plan), f"stage '{plan.name}' is gone: {cause}")

@@ -1,6 +1,8 @@
 """The stages of one process."""
 
 import os
+import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
@@ -10,13 +12,14 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import StageConfig, import_stage
 from ..errors import ConfigError, EngineDeadError
 from ..stage import Stage, StageContext
+from . import profiling
 from .cores import CoreBoard
 from .messages import Address, Message
-from .profiling import StageProfiler
+from .profiling import Recording
 from .runner import StageRunner
 
-Send = Callable[[int, Address, list[Message]], None]
-"""Takes the sending stage's id, the destination and the messages."""
+Send = Callable[[Address, list[Message]], tuple[int, int]]
+"""Returns how many bytes went inline, and how many through shared memory."""
 
 _STOP_TIMEOUT_S = 30
 
@@ -28,10 +31,10 @@ class Worker:
         self, plan: WorkerPlan, board: CoreBoard, send: Send, async_chunk: bool, card: str
     ) -> None:
         self._plan, self._board, self._send, self._card = plan, board, send, card
-        self._profiler = StageProfiler()
+        self._edges: dict[int, dict[Address, Counter[str]]] = {s.stage_id: {} for s in plan.stages}
         self._runners = {
             stage.stage_id: StageRunner(
-                stage.stage_id, stage.name, board, partial(self._route, stage.stage_id), async_chunk
+                stage.name, board, partial(self._route, stage.stage_id), async_chunk
             )
             for stage in plan.stages
         }
@@ -48,6 +51,7 @@ class Worker:
             gpu_memory_utilization=share or 0.0,
             share_cores=partial(self._board.claim, config.max_threads),
             idle=self._board.idle,
+            note=self._runners[config.stage_id].recorder.note,
         )
         stage_class = import_stage(config.class_path)
         settings = stage_class.Settings(**config.settings["cuda" if share else "cpu"])
@@ -68,34 +72,54 @@ class Worker:
         return not pending
 
     def _route(self, source: int, address: Address, messages: list[Message]) -> None:
-        stage_id, replica = address
+        (stage_id, replica), began = address, time.perf_counter()
+        inline = shared = 0
         if stage_id in self._runners and replica == self._plan.replica:
             self.deliver(stage_id, messages)
         else:
-            self._send(source, address, messages)
+            inline, shared = self._send(address, messages)
+        sent = {
+            "bytes_inline": inline,
+            "bytes_shared": shared,
+            "send_s": time.perf_counter() - began,
+        }
+        edges = self._edges[source]
+        if address not in edges:
+            edges[address] = Counter()
+        edges[address].update(sent, messages=1)
 
     def deliver(self, stage_id: int, messages: list[Message]) -> None:
         self._runners[stage_id].deliver(messages)
 
     def status(self) -> dict[int, dict[str, Any]]:
         return {
-            stage_id: {"pid": os.getpid(), "voices": runner._stage.voices(), **runner.counts}
+            stage_id: runner.status()
+            | {"pid": os.getpid()}
+            | {
+                "edges": {
+                    to: dict(sent) for to, sent in dict(self._edges[stage_id]).items() if sent
+                }
+            }
             for stage_id, runner in self._runners.items()
         }
 
-    def profile(self, start: bool, stage_ids: list[int]) -> dict[int, bytes]:
-        """Start or stop tracing these stages. Stopping returns the trace, by its stage's id.
+    def problem(self, step_timeout: float) -> str | None:
+        problems = (runner.problem(step_timeout) for runner in self._runners.values())
+        return next(filter(None, problems), None)
 
-        Torch allows one trace per process, so of stages that share one, the first is traced.
-        """
+    def profile(self, start: bool, stage_ids: list[int]) -> dict[int, Recording]:
+        """Start or stop recording these stages. Stopping returns what was recorded."""
+        recordings = {}
         for stage_id, runner in self._runners.items():
-            if stage_id in stage_ids and self._profiler.stage_id in (None, stage_id):
-                action = partial(self._profiler.start, stage_id) if start else self._profiler.stop
-                if trace := runner.call(action).result():
-                    return {stage_id: trace}
-        return {}
+            if stage_id in stage_ids and runner.recorder.is_on != start:
+                action = profiling.start if start else profiling.stop
+                if recording := runner.call(partial(action, runner.recorder)).result():
+                    recordings[stage_id] = recording
+        return recordings
 
     def stop(self) -> None:
         loaded = all(future.done() for future in self._loading)
         for runner in self._runners.values():
+            if runner.recorder.is_on:  # Or torch would refuse the next engine its trace.
+                runner.call(partial(profiling.stop, runner.recorder)).result(_STOP_TIMEOUT_S)
             runner.stop(_STOP_TIMEOUT_S if loaded else 0)

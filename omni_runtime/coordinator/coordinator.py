@@ -1,0 +1,321 @@
+"""A request's life, from its admission to its one end. Data between stages never passes here."""
+
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+from ..deploy.placement import WorkerPlan
+from ..deploy.schema import DeployConfig
+from ..errors import EngineDeadError, EngineGenerateError, InputError, RequestTimeoutError
+from ..hosts.base import Host
+from ..hosts.lane import Lane
+from ..hosts.messages import Check, Crash, Failure, Lost, Message, Numbered, Open
+from ..hosts.outbox import Outbox
+from ..outputs import OmniRequestOutput
+from ..prompts import HEAR_VIDEOS, ParsedPrompt, decode_media, decode_voice
+from ..sampling_params import SamplingParams, derive_seed
+from ..stage import Chunk
+from ..timeline import Recorder
+from .replicas import Replica
+from .router import Router
+from .status import describe
+from .ticket import Attempt, Ticket
+
+_DECODE_THREADS = 4
+_DEADLINE_STEP_S, _STEPS_PER_TICK = 0.1, 10
+_TICKS_PER_SWEEP, _MOST_TICKS_BETWEEN_CHECKS = 5, 16
+
+
+class Coordinator:
+    """Safe to call from any thread. Every submitted ticket ends exactly once."""
+
+    def __init__(
+        self,
+        config: DeployConfig,
+        plans: list[WorkerPlan],
+        host: Host,
+        on_end: Callable[[Ticket], None] | None = None,
+    ) -> None:
+        self._config, self.host, self._on_end = config, host, on_end
+        self.output_types = [
+            stage.final_output_type
+            for plan in plans
+            for stage in plan.stages
+            if stage.final_output_type and not plan.replica
+        ]
+        self.recorder = Recorder()
+        self._outbox = Outbox(host.send, self._on_unsendable)
+        self._router = Router(plans, self._outbox, self._end)
+        self._admitted: dict[Ticket, None] = {}
+        self._at_the_door: dict[Ticket, ParsedPrompt] = {}
+        self._with_deadline: dict[Ticket, None] = {}
+        self._decoding = Lane("media", _DECODE_THREADS)
+        self._lock, self._actions = threading.RLock(), deque[Callable[[], None]]()
+        self._is_acting, self._ticks = False, 0
+        self._closing = threading.Event()
+
+    @property
+    def closed(self) -> bool:
+        return self._closing.is_set()
+
+    def _do(self, action: Callable[..., None], *args: Any) -> None:
+        """Every change goes through here. Garbage collection can close an abandoned stream in
+        the middle of another, and so comes in on the same thread; that abort waits its turn.
+        """
+        with self._lock:
+            self._actions.append(partial(action, *args))
+            if self._is_acting:
+                return
+            try:
+                self._is_acting = True
+                while self._actions:
+                    self._actions.popleft()()
+                    self._router.dispatch()
+                    self._admit()
+                    if not self._actions:
+                        self._outbox.flush()
+            finally:
+                self._is_acting = False
+
+    def submit(self, ticket: Ticket, parsed: ParsedPrompt, sampling: list[SamplingParams]) -> None:
+        """Start a request once there is room; its modalities are set. Failures reach the sink."""
+        wanted = parsed.modalities or []
+        ticket.prompt_text, ticket.sampling = parsed.prompt.text, _seeded(sampling)
+        ticket.stages = self._config.stages_for(wanted)
+        ticket.unfinished = {
+            stage.stage_id: stage.final_output_type
+            for stage in ticket.stages
+            if stage.final_output_type and stage.final_output_type in wanted
+        }
+        self._do(self._enqueue, ticket, parsed)
+
+    def _enqueue(self, ticket: Ticket, parsed: ParsedPrompt) -> None:
+        self._at_the_door[ticket] = parsed
+        if timeout := parsed.timeout or self._config.pipeline.request_timeout:
+            ticket.timeout, self._with_deadline[ticket] = timeout, None
+        try:
+            self._require_open()
+            self._router.require_usable(ticket.missing_stages())
+        except EngineDeadError as error:
+            self._end(ticket, error)
+
+    def _admit(self) -> None:
+        while self._at_the_door and len(self._admitted) < self._config.pipeline.max_requests:
+            ticket = next(iter(self._at_the_door))
+            parsed, self._admitted[ticket] = self._at_the_door.pop(ticket), None
+            if parsed.prompt.media or not isinstance(parsed.voice, str | None):
+                self._decoding.submit(partial(self._decode, ticket, parsed))
+            else:
+                self._decode(ticket, parsed)
+
+    def _decode(self, ticket: Ticket, parsed: ParsedPrompt) -> None:
+        if ticket not in self._admitted:
+            return
+        try:
+            first = self._config.stages[0]
+            # The thinker's own default, as it is here that a sound track is kept or not.
+            hear = first.settings["cpu"].get("mm_processor_kwargs", {}).get(HEAR_VIDEOS, False)
+            prompt = decode_media(parsed.prompt, first.media_io_kwargs, hear)
+            voice = decode_voice(parsed.voice, first.media_io_kwargs.audio)
+        except Exception as error:
+            self._do(self._end, ticket, _as_request_error(error))
+        else:
+            self._do(self._open, ticket, prompt, voice)
+
+    def _open(self, ticket: Ticket, prompt: Any, voice: Any) -> None:
+        if ticket in self._admitted:
+            ticket.prompt, ticket.voice = prompt, voice
+            self._router.want(ticket)
+
+    def _on_unsendable(self, message: Open | Numbered, error: Exception) -> None:
+        if attempt := self._router.attempts.get(message.run):
+            self._do(self._end, attempt.ticket, _as_request_error(error))
+
+    def on_messages(self, messages: list[Message]) -> None:
+        self._do(self._handle, messages)
+
+    def _handle(self, messages: list[Message]) -> None:
+        for message in messages:
+            if isinstance(message, Crash):
+                self._router.on_crash(message.runs, message.message, message.out_of_memory)
+            elif not isinstance(message, Numbered | Check | Lost | Failure):
+                raise TypeError(f"a stage sent {type(message).__name__} to the caller")
+            elif (attempt := self._router.attempts.get(message.run)) is None:
+                continue
+            elif isinstance(message, Failure):
+                kind = InputError if message.bad_input else EngineGenerateError
+                self._end(attempt.ticket, kind(message.message))
+            elif isinstance(message, Lost) or _num_sent_before(message) > attempt.received:
+                self._router.on_loss(attempt)
+            elif isinstance(message, Numbered) and message.number == attempt.received:
+                self._receive(attempt, message)
+
+    def _receive(self, attempt: Attempt, message: Numbered) -> None:
+        ticket, hop = attempt.ticket, attempt.hop
+        attempt.received += 1
+        ticket.quiet_ticks, unread_bytes = 0, ticket.unread_bytes
+        if message.chunk.last:
+            self._router.finish(attempt)
+        try:
+            ticket.record(attempt, message)
+            if hop.to_caller:
+                name = f"{ticket.unfinished[hop.stage_id]} chunk"
+                self.recorder.transfer(ticket.request_id, message.number, message.made_at, name)
+                ticket.deliver(hop.stage_id, message.chunk)
+        except EngineGenerateError as error:
+            self._end(ticket, error)
+        except Exception as error:
+            cause = f"stage {hop.stage_id} sent a chunk that cannot be read: {error!r}"
+            self._end(ticket, EngineGenerateError(cause))
+        if not ticket.unfinished:
+            self._end(ticket)
+        elif unread_bytes > self._config.pipeline.max_unread_bytes:
+            ticket.is_parked = True  # It frees its share of every stage, and is replayed later.
+            self._router.release(ticket)
+
+    def on_read(self, ticket: Ticket, delta: OmniRequestOutput) -> None:
+        """The reader has taken a delta from the sink."""
+        ticket.mark_read(delta)
+        if ticket.is_parked:
+            self._do(self._resume, ticket)
+
+    def _resume(self, ticket: Ticket) -> None:
+        if ticket.is_parked and 2 * ticket.unread_bytes <= self._config.pipeline.max_unread_bytes:
+            ticket.is_parked = False
+            if ticket in self._admitted:
+                self._router.want(ticket)
+
+    def _replica(self, plan: WorkerPlan) -> Replica:
+        return self._router.by_stage[plan.stages[0].stage_id][plan.replica]
+
+    def on_start(self, plan: WorkerPlan, node_id: str) -> None:
+        with self._lock:
+            self._replica(plan).start(node_id)
+            self._do(self._router.unsettle)
+
+    def on_death(self, plan: WorkerPlan, cause: str, while_starting: bool = False) -> float:
+        with self._lock:
+            pause = self._replica(plan).die(cause, while_starting)
+            self._do(self._router.on_death, self._replica(plan))
+            return pause
+
+    def keep_time(self) -> None:
+        """Call it on a thread of its own. It returns when the coordinator closes."""
+        steps = 0
+        while not self._closing.wait(_DEADLINE_STEP_S):
+            steps += 1
+            if self._with_deadline:
+                self._do(self._expire)
+            if steps % _STEPS_PER_TICK == 0:
+                self.tick()
+
+    def _expire(self) -> None:
+        now = time.perf_counter()
+        for ticket in [t for t in self._with_deadline if now - t.began > t.timeout]:
+            self._end(ticket, RequestTimeoutError(f"it took more than {ticket.timeout:g} s"))
+
+    def tick(self) -> None:
+        self._do(self._tick)
+
+    def _tick(self) -> None:
+        self._ticks += 1
+        for replica in self._router.replicas:
+            replica.tick()
+        for ticket in self._admitted:
+            self._resume(ticket)
+            ticket.quiet_ticks += 1
+            quiet = ticket.quiet_ticks
+            if quiet > 1 and (quiet.bit_count() == 1 or quiet % _MOST_TICKS_BETWEEN_CHECKS == 0):
+                self._router.check(ticket)
+        if self._ticks % _TICKS_PER_SWEEP == 0:
+            self._router.sweep()
+        self._router.unsettle()
+
+    def abort(self, tickets: Collection[Ticket]) -> None:
+        self._do(self._end_all, lambda ticket: True, list(tickets))
+
+    def abort_ids(self, request_ids: Collection[str]) -> None:
+        self._do(self._end_all, lambda ticket: ticket.request_id in request_ids)
+
+    def _end_all(
+        self,
+        is_chosen: Callable[[Ticket], bool],
+        tickets: list[Ticket] | None = None,
+        error: Exception | None = None,
+    ) -> None:
+        for ticket in [*self._at_the_door, *self._admitted] if tickets is None else tickets:
+            if is_chosen(ticket):
+                self._end(ticket, error)
+
+    def _end(self, ticket: Ticket, error: Exception | None = None) -> None:
+        if ticket not in self._admitted and ticket not in self._at_the_door:
+            return
+        for table in (self._admitted, self._at_the_door, self._with_deadline):
+            table.pop(ticket, None)
+        if error is not None:
+            ticket.error = type(error)(f"prompt {ticket.index}: {error}")
+        try:
+            for stage_id in list(ticket.unfinished) if error is None else ():
+                ticket.deliver(stage_id, Chunk("", finish_reason="abort"))
+            now = time.time()
+            began = now - (time.perf_counter() - ticket.began)
+            self.recorder.span(ticket.request_id, "request", began, now)
+            if self._on_end:
+                self._on_end(ticket)
+        finally:
+            self._router.release(ticket)
+            ticket.prompt = ticket.voice = None
+            ticket.sink(ticket, None)
+
+    def check_health(self) -> None:
+        self._require_open()
+        self._router.require_usable(self._router.by_stage)
+
+    def status(self) -> dict[str, Any]:
+        self._require_open()
+        states = self.host.status()
+        with self._lock:
+            waiting = len(self._at_the_door) + sum(not t.attempts for t in self._admitted)
+            running = len(self._at_the_door) + len(self._admitted) - waiting
+            requests = {"running": running, "waiting": waiting}
+            return describe(self._router.replicas, states) | {"requests": requests}
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise EngineDeadError("the engine is closed")
+
+    def close(self) -> None:
+        with self._lock:
+            if self.closed:
+                return
+            self._closing.set()
+            self._do(self._end_all, lambda _: True, None, EngineDeadError("the engine was closed"))
+        self.host.close()
+
+
+def _num_sent_before(message: Numbered | Check) -> int:
+    return message.number if isinstance(message, Numbered) else message.num_sent or 0
+
+
+def _as_request_error(error: Exception) -> Exception:
+    if isinstance(error, TypeError | ValueError | OverflowError):
+        return InputError(str(error))
+    if isinstance(error, EngineDeadError):
+        return error
+    return EngineGenerateError(f"{type(error).__name__}: {error}")
+
+
+def _seeded(sampling: list[SamplingParams]) -> list[SamplingParams]:
+    """Give every stage a seed. A greedy request has a fixed one, so its speech repeats too."""
+    seed = sampling[0].seed
+    if seed is None:
+        seed = secrets.randbits(63) if sampling[0].temperature else 0
+    seeds = [seed, *(derive_seed(seed, "stage", stage) for stage in range(1, len(sampling)))]
+    return [
+        params if params.seed is not None else params.model_copy(update={"seed": own})
+        for params, own in zip(sampling, seeds, strict=True)
+    ]

@@ -1,0 +1,218 @@
+"""Gives each admitted request a run in every stage that it needs, and new runs for those it loses.
+
+A new run starts every stage after it anew. The stage before it sends its chunks again.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from ..deploy.placement import WorkerPlan
+from ..deploy.schema import StageConfig
+from ..errors import EngineDeadError, EngineGenerateError
+from ..hosts.messages import Abort, Check, Hop, Keep, Open, Route
+from ..hosts.outbox import Outbox
+from .replicas import Replica, choose
+from .ticket import Attempt, Ticket
+
+_LONE_CRASHES_TO_FAIL, _LOSSES_TO_FAIL = 3, 16
+
+
+class Router:
+    """Not for several threads at once. `fail` must end the ticket, which calls `release`."""
+
+    def __init__(
+        self, plans: list[WorkerPlan], outbox: Outbox, fail: Callable[[Ticket, Exception], None]
+    ) -> None:
+        self._outbox, self._fail = outbox, fail
+        self.replicas = [Replica(plan) for plan in plans]
+        self.by_stage: defaultdict[int, list[Replica]] = defaultdict(list)
+        for replica in self.replicas:
+            for stage_id in replica.stage_ids:
+                self.by_stage[stage_id].append(replica)
+        self.attempts: dict[int, Attempt] = {}
+        self.unplaced: dict[Ticket, bool] = {}
+        """In order of their turn, and whether their stages have yet to hear of a change."""
+        self._run_numbers = itertools.count(1)
+        self._newest_run = 0
+        self._is_settled = True
+
+    def require_usable(self, stage_ids: Iterable[int]) -> None:
+        for stage_id in stage_ids:
+            replicas = self.by_stage[stage_id]
+            if all(replica.state == "failed" for replica in replicas):
+                raise EngineDeadError(f"{replicas[0].cause_of_death.rstrip('.')}; it keeps failing")
+
+    def want(self, ticket: Ticket) -> None:
+        """Its route is to be completed, at the end of the line."""
+        self.unplaced.pop(ticket, None)
+        self.unplaced[ticket], self._is_settled = True, False
+
+    def unsettle(self) -> None:
+        """A replica may have room that it did not have."""
+        self._is_settled = False
+
+    def dispatch(self) -> None:
+        while not self._is_settled:
+            self._is_settled, reserved = True, set[Replica]()
+            for ticket in list(self.unplaced):
+                try:
+                    self.require_usable(ticket.missing_stages())
+                except EngineDeadError as error:
+                    self._fail(ticket, error)
+                else:
+                    self._place(ticket, reserved)
+
+    def _place(self, ticket: Ticket, reserved: set[Replica]) -> None:
+        missing, is_new = ticket.missing_stages(), set()
+        for stage in ticket.stages:
+            producer = ticket.attempts.get(stage.input) if stage.input is not None else None
+            if stage.stage_id in missing and (producer or stage.input is None):
+                near = producer.replica if producer else None
+                if replica := choose(self.by_stage[stage.stage_id], ticket, near, reserved):
+                    self._drop_from(ticket, stage.stage_id)
+                    self._start(ticket, stage, replica)
+                    missing = ticket.missing_stages()
+                    is_new.add(stage.stage_id)
+        if is_new or self.unplaced[ticket]:
+            ticket.route_version += 1
+            self._send_route(ticket, opens=0 in is_new, spared=missing)
+        if missing:
+            self.unplaced[ticket] = False
+        else:
+            del self.unplaced[ticket]
+
+    def _start(self, ticket: Ticket, stage: StageConfig, replica: Replica) -> None:
+        stage_id, self._newest_run = stage.stage_id, next(self._run_numbers)
+        to_caller = stage_id in ticket.unfinished
+        has_consumer = any(other.input == stage_id for other in ticket.stages)
+        delivered = ticket.delivered[stage_id]
+        delivered.rewind()
+        hop = Hop(
+            self._newest_run,
+            stage_id,
+            replica.plan.replica,
+            stage.input,
+            to_caller,
+            has_consumer,
+            stage.max_queued_chunks,
+            ticket.sampling[stage_id],
+            list(ticket.draws[stage_id]),
+            0 if has_consumer else delivered.samples,
+        )
+        self.attempts[hop.run] = ticket.attempts[stage_id] = Attempt(ticket, hop, replica)
+        replica.tickets[ticket] += 1
+
+    def _send_route(self, ticket: Ticket, opens: bool, spared: set[int]) -> None:
+        """To each run that no other feeds. One whose producer is in `spared` may work on."""
+        hops = [attempt.hop for attempt in ticket.attempts.values()]
+        route, ticket.quiet_ticks = Route(ticket.request_id, ticket.route_version, hops), 0
+        for hop in hops:
+            if opens and hop.input is None:
+                self._outbox.put(hop.address, Open(hop.run, route, ticket.voice, ticket.prompt))
+            elif hop.input not in ticket.attempts and hop.input not in spared:
+                self._outbox.put(hop.address, Check(hop.run, route))
+
+    def check(self, ticket: Ticket) -> None:
+        """Find out whether a quiet request waits for a message that was lost."""
+        quiet_ticks = ticket.quiet_ticks
+        self._send_route(ticket, opens=False, spared=set())
+        ticket.quiet_ticks = quiet_ticks
+
+    def sweep(self) -> None:
+        """Have the stages drop the runs whose abort was lost."""
+        runs = defaultdict(list)
+        for run, attempt in self.attempts.items():
+            runs[attempt.hop.address].append(run)
+        for replica in self.replicas:
+            for stage_id in replica.stage_ids if replica.is_up else ():
+                address = (stage_id, replica.plan.replica)
+                self._outbox.put(address, Keep(runs[address], self._newest_run))
+
+    def finish(self, attempt: Attempt) -> None:
+        attempt.is_finished, attempt.replica.strikes = True, 0
+        attempt.replica.release(attempt.ticket)
+        self.unsettle()
+
+    def _forget(self, attempt: Attempt) -> None:
+        del self.attempts[attempt.hop.run], attempt.ticket.attempts[attempt.hop.stage_id]
+        if not attempt.is_finished:
+            attempt.replica.release(attempt.ticket)
+            self.unsettle()
+
+    def _drop_from(self, ticket: Ticket, first_stage: int) -> None:
+        """Abort the runs of this stage and of all that it feeds."""
+        dropped, told = {first_stage}, set()
+        for stage in ticket.stages:
+            if stage.input in dropped:
+                dropped.add(stage.stage_id)
+            if stage.stage_id in dropped and (attempt := ticket.attempts.get(stage.stage_id)):
+                self._forget(attempt)
+                # One that has finished is in no hurry, and hears of it from its producer.
+                if not (attempt.is_finished and stage.input in told):
+                    self._outbox.put(attempt.hop.address, Abort(attempt.hop.run))
+                told.add(stage.stage_id)
+
+    def release(self, ticket: Ticket) -> None:
+        self._drop_from(ticket, 0)
+        if self.unplaced.pop(ticket, None) is not None:
+            self.unsettle()
+
+    def on_loss(self, attempt: Attempt) -> None:
+        ticket = attempt.ticket
+        self._drop_from(ticket, attempt.hop.stage_id)
+        self.want(ticket)
+        ticket.losses += 1
+        if ticket.losses >= _LOSSES_TO_FAIL:
+            name = attempt.replica.plan.name
+            self._fail(ticket, EngineGenerateError(f"messages to or from '{name}' keep being lost"))
+
+    def on_death(self, replica: Replica) -> None:
+        suspects = list(replica.tickets)
+        for attempt in [a for a in self.attempts.values() if a.replica is replica]:
+            self._forget(attempt)
+            self.want(attempt.ticket)
+        self.unsettle()
+        self._blame(suspects, replica.stage_ids)
+        if len(suspects) != 1:
+            return
+        (ticket,) = suspects
+        ticket.lone_crashes.update(replica.stage_ids)
+        count = max(ticket.lone_crashes[stage_id] for stage_id in replica.stage_ids)
+        if count == 1:
+            self._clear_others(ticket, replica.stage_ids)
+        elif count >= _LONE_CRASHES_TO_FAIL:
+            cause = f"it was alone in {count} crashes in a row: {replica.cause_of_death}"
+            self._fail(ticket, EngineGenerateError(cause))
+
+    def on_crash(self, runs: list[int], cause: str, out_of_memory: bool) -> None:
+        """A step raised. The process lives on, so one such error alone is proof enough."""
+        attempts = [self.attempts[run] for run in runs if run in self.attempts]
+        if not attempts:
+            return
+        tickets, stage_id = [attempt.ticket for attempt in attempts], attempts[0].hop.stage_id
+        if len(runs) == 1:
+            self._clear_others(tickets[0], [stage_id])
+            self._fail(tickets[0], EngineGenerateError(cause))
+            return
+        for ticket in tickets:
+            self._drop_from(ticket, stage_id)
+            self.want(ticket)
+        if out_of_memory:
+            attempts[0].replica.shrink(len(runs))
+        else:
+            self._blame(tickets, [stage_id])
+
+    def _blame(self, tickets: list[Ticket], stage_ids: list[int]) -> None:
+        # The newest is tried first: the older ones ran well until it came.
+        for ticket in sorted(tickets, key=lambda ticket: -ticket.began):
+            ticket.crashes.update(stage_ids)
+            if ticket.is_suspect(stage_ids):
+                self.want(ticket)
+
+    def _clear_others(self, culprit: Ticket, stage_ids: list[int]) -> None:
+        """They may share a batch again, until the next crash."""
+        for ticket in self.unplaced:
+            for stage_id in stage_ids:
+                if ticket is not culprit and not ticket.lone_crashes[stage_id]:
+                    ticket.crashes[stage_id] = min(ticket.crashes[stage_id], 1)

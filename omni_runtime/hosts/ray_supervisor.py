@@ -1,0 +1,151 @@
+"""One worker of the plan through all its lives: starts it, reads its output, replaces it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+
+from ..deploy.placement import WorkerPlan
+from ..errors import ConfigError, EngineDeadError
+from . import envelope
+from .base import Listener, StartClock
+from .ray_actor import HEARTBEAT_S
+
+logger = logging.getLogger(__name__)
+
+ANSWER_TIMEOUT_S = 1
+_EXIT_TIMEOUT_S = 10
+
+
+class Supervisor:
+    def __init__(self, plan: WorkerPlan, make_actor: Callable[[], Any]) -> None:
+        self.plan, self._make_actor = plan, make_actor
+        self.is_up, self.node_id = False, ""
+        self._closing, self._replacing = threading.Event(), threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._launch()
+
+    def _launch(self) -> None:
+        with self._replacing:  # So that `stop` cannot miss a new actor.
+            self._require_open()
+            self.actor = self._make_actor()
+            self._loading = self.actor.load.remote()
+
+    def is_loaded(self, timeout: float) -> bool:
+        """Raises the cause if it did not start."""
+        self._require_open()
+        try:
+            self.node_id = ray.get(self._loading, timeout=timeout)
+        except RayTaskError as error:
+            kind = ConfigError if isinstance(error.cause, ConfigError) else EngineDeadError
+            raise kind(str(error.cause)) from error
+        except GetTimeoutError:
+            return False
+        except RayError as error:
+            raise EngineDeadError(
+                f"'{self.plan.name}' died while starting: {_cause_of(error)}"
+            ) from error
+        return True
+
+    def download_seconds(self) -> float:
+        with suppress(RayError):
+            return ray.get(self.actor.download_seconds.remote(), timeout=10 * ANSWER_TIMEOUT_S)
+        return 0
+
+    def watch(
+        self,
+        listener: Listener,
+        introduce: Callable[["Supervisor"], None],
+        heartbeat_timeout: float,
+        start_timeout: float,
+    ) -> None:
+        """`introduce` makes a new actor and the others known to each other."""
+        self._listener, self._introduce = listener, introduce
+        self._heartbeat_timeout, self._start_timeout = heartbeat_timeout, start_timeout
+        self._announce()
+        self._thread = threading.Thread(
+            target=self._supervise, name=f"{self.plan.name}-supervisor", daemon=True
+        )
+        self._thread.start()
+
+    def _announce(self) -> None:
+        self.is_up = True
+        self._listener.on_start(self.plan, self.node_id)
+
+    def _supervise(self) -> None:
+        while True:
+            try:
+                if not self.is_up:
+                    self._restart()
+                while True:
+                    self._read()
+            except Exception as error:  # Whatever it is, the requests must not wait for ever.
+                was_up, self.is_up = self.is_up, False
+                if self._closing.is_set():
+                    return
+                cause = _cause_of(error)
+                cause = f"stage '{self.plan.name}' is gone: {cause}" if was_up else cause
+            pause = self._listener.on_death(self.plan, cause, while_starting=not was_up)
+            logger.warning("%s. It is restarted in %.1f s", cause.rstrip("."), pause)
+            self._kill()
+            if self._closing.wait(pause):
+                return
+
+    def _restart(self) -> None:
+        self._launch()
+        StartClock(self._start_timeout, self._start_timeout + 1).wait(
+            lambda: [] if self.is_loaded(0.1) else [self.plan.name], self.download_seconds
+        )
+        self._introduce(self)
+        self._announce()
+
+    def _read(self) -> None:
+        self._require_open()
+        parcels, problem = self._get(self.actor.collect.remote())
+        for data, references in parcels:
+            large = self._get(references) if references else []
+            self._listener.on_messages(envelope.decode(data, large))
+        if problem:
+            raise EngineDeadError(problem)
+
+    def _get(self, references: Any) -> Any:
+        # Beats are counted, not seconds, so a pause of this whole machine kills no one.
+        for _ in range(1 + max(1, round(self._heartbeat_timeout / HEARTBEAT_S))):
+            with suppress(GetTimeoutError):
+                return ray.get(references, timeout=HEARTBEAT_S)
+            self._require_open()
+        raise EngineDeadError(
+            f"it has not answered for heartbeat_timeout ({self._heartbeat_timeout:g} s)"
+        )
+
+    def _require_open(self) -> None:
+        if self._closing.is_set():
+            raise EngineDeadError("the engine is closed")
+        require_ray()
+
+    def _kill(self) -> None:
+        with suppress(RayError, EngineDeadError):
+            require_ray()
+            ray.kill(self.actor)
+
+    def stop(self) -> None:
+        with self._replacing:
+            self._closing.set()
+            self._kill()
+
+    def join(self) -> None:
+        if self._thread not in (None, threading.current_thread()) and self._thread:
+            self._thread.join(_EXIT_TIMEOUT_S)
+
+
+def require_ray() -> None:
+    if not ray.is_initialized():
+        raise EngineDeadError("Ray has been shut down")
+
+
+def _cause_of(error: Exception) -> str:
+    return " ".join(str(error).split())

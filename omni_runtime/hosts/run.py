@@ -1,0 +1,176 @@
+"""One run's two ends: the input that waits for the stage, and the output that waits for others."""
+
+import time
+from collections import defaultdict, deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..stage import Chunk, Request
+from .messages import CALLER, Abort, Ack, Check, Hop, Numbered, Open, Route
+from .outbox import Outbox
+
+# Past this, what the consumers have taken is let go. Their replay then starts further upstream.
+MAX_KEPT_BYTES = 64_000_000
+_CHUNK_BYTES = 1000  # Roughly what Python needs for one, besides its arrays.
+
+
+@dataclass
+class _Link:
+    """The edge to one consumer."""
+
+    hop: Hop
+    sent: int = 0
+    acknowledged: int = 0
+
+
+class Run:
+    def __init__(self, opening: Open, outbox: Outbox, async_chunk: bool) -> None:
+        self.hop = next(hop for hop in opening.route.hops if hop.run == opening.run)
+        self.id, self.request_id = opening.run, opening.route.request_id
+        self.name = str(opening.run)
+        """The request's id as the stage knows it."""
+        self.is_added = self.is_finished = self.is_held = self.has_all_input = False
+        self.waiting_since: float | None = time.time()
+        self.received = 0
+        self.input: deque[Numbered] = deque()
+        self._outbox, self._async_chunk, self._voice = outbox, async_chunk, opening.voice
+        self._producer = next((h for h in opening.route.hops if h.stage_id == self.hop.input), None)
+        self._taken = self._acknowledged = 0
+        self._route = opening.route
+        self._links: dict[int, _Link] = {}
+        self._kept: dict[int, Numbered] = {}
+        self._kept_bytes = self._made = self._sent_to_caller = 0
+        self._draws: defaultdict[int, list[int]] = defaultdict(list)
+        self._usage: dict[int, dict[str, float]] = {}
+        self._started, self._tokens_out = time.perf_counter(), 0
+        self.follow(opening.route)
+
+    def request(self, opening: Open, is_dropped: Any) -> Request:
+        hop = self.hop
+        return Request(
+            self.name,
+            hop.sampling,
+            opening.prompt,
+            opening.voice,
+            hop.has_consumer,
+            is_dropped,
+            hop.forced_draws,
+            hop.samples_delivered,
+        )
+
+    def queue(self, message: Numbered) -> None:
+        if not self.received:
+            self._started = time.perf_counter()
+        self.received += 1
+        self.has_all_input = message.chunk.last
+        self.input.append(message)
+
+    def take(self) -> Chunk:
+        """The next chunk for the stage. Taking it makes room for the producer."""
+        message = self.input.popleft()
+        self._taken += 1
+        self._usage |= message.usage
+        for stage_id, draws in message.draws.items():
+            self._draws[stage_id] += draws
+        if 2 * (self._taken - self._acknowledged) >= self.hop.window:
+            self.acknowledge()
+        return replace(message.chunk, request_id=self.name)
+
+    def acknowledge(self) -> None:
+        if self._producer is not None and not self.has_all_input:
+            self._acknowledged = self._taken
+            self._outbox.put(self._producer.address, Ack(self._producer.run, self.id, self._taken))
+
+    def emit(self, chunk: Chunk, peak_memory_mb: float) -> None:
+        stage_id, usage = self.hop.stage_id, {}
+        if own := chunk.token_ids if chunk.draws is None else chunk.draws:
+            self._draws[stage_id] += own
+        draws, self._draws = dict(self._draws), defaultdict(list)
+        self._tokens_out += len(chunk.token_ids)
+        if chunk.last:
+            self.is_finished = True
+            gen_ms = 1000 * (time.perf_counter() - self._started)
+            own_usage = {"gen_ms": gen_ms, "num_tokens_out": self._tokens_out}
+            usage = self._usage | {stage_id: own_usage | {"peak_memory_mb": peak_memory_mb}}
+        message = Numbered(self.id, self._made, chunk, draws, usage, time.time())
+        self._made += 1
+        if self.hop.to_caller:
+            self._to_caller(message, replace(chunk, tensors={}) if chunk.tensors else chunk)
+        elif chunk.last:  # So that the replica counts as free of it.
+            self._to_caller(replace(message, draws={}), Chunk(self.name, finish_reason="stop"))
+        if self.hop.has_consumer:
+            self._keep(message)
+            self._send_on()
+
+    def _to_caller(self, message: Numbered, chunk: Chunk) -> None:
+        if chunk is not message.chunk:
+            message = replace(message, number=self._sent_to_caller, chunk=chunk)
+        self._outbox.put(CALLER, message)
+        self._sent_to_caller += 1
+
+    def _keep(self, message: Numbered) -> None:
+        tensors = message.chunk.tensors
+        if any(getattr(tensor, "is_cuda", False) for tensor in tensors.values()):
+            # A card's memory is not budgeted for them.
+            moved = {key: t.cpu() if hasattr(t, "cpu") else t for key, t in tensors.items()}
+            message = replace(message, chunk=replace(message.chunk, tensors=moved))
+        self._kept[message.number] = message
+        self._kept_bytes += _size(message.chunk)
+
+    def _send_on(self) -> None:
+        if not (self._async_chunk or self.is_finished):
+            return
+        for link in self._links.values():
+            while link.sent < min(self._made, link.acknowledged + link.hop.window):
+                self._outbox.put(link.hop.address, replace(self._kept[link.sent], run=link.hop.run))
+                link.sent += 1
+        while self._kept_bytes > MAX_KEPT_BYTES:
+            oldest = self._made - len(self._kept)
+            if oldest >= min((link.sent for link in self._links.values()), default=self._made):
+                break
+            self._kept_bytes -= _size(self._kept.pop(oldest).chunk)
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it has made a chunk for which a consumer has no room."""
+        return self._async_chunk and any(link.sent < self._made for link in self._links.values())
+
+    def on_ack(self, ack: Ack) -> None:
+        if link := self._links.get(ack.consumer):
+            link.acknowledged = max(link.acknowledged, ack.count)
+            self._send_on()
+
+    def follow(self, route: Route) -> bool:
+        """Check on the consumers, and start any new one from the first chunk, if it is kept."""
+        if route.version > self._route.version:
+            self._route = route
+        route = self._route
+        consumers = {hop.run: hop for hop in route.hops if hop.input == self.hop.stage_id}
+        for gone in self._links.keys() - consumers.keys():
+            self._outbox.put(self._links.pop(gone).hop.address, Abort(gone))
+        for hop in consumers.values():
+            if link := self._links.get(hop.run):
+                self._outbox.put(hop.address, Check(hop.run, route, link.sent))
+            elif len(self._kept) < self._made:
+                return False
+            else:
+                self._links[hop.run] = _Link(hop)
+                self._outbox.put(hop.address, Open(hop.run, route, self._voice))
+        self._send_on()
+        return True
+
+    def report(self) -> None:
+        self.acknowledge()
+        self._outbox.put(CALLER, Check(self.id, None, self._sent_to_caller))
+
+    def feeds(self, run: int) -> bool:
+        return run in self._links
+
+    def abort_consumers(self) -> None:
+        for link in self._links.values():
+            self._outbox.put(link.hop.address, Abort(link.hop.run))
+
+
+def _size(chunk: Chunk) -> int:
+    arrays = (chunk.audio, *chunk.tensors.values())
+    return _CHUNK_BYTES + sum(getattr(array, "nbytes", 0) for array in arrays)
