@@ -55,10 +55,14 @@ def main(args: argparse.Namespace) -> None:
     prompts = build_prompts(args)
     modalities = args.modalities.split(",") if args.modalities else None
     with Omni.from_cli_args(args, output_modalities=modalities) as omni:
+        if args.enable_profiler or args.profiler_stages:
+            omni.start_profile(stages=args.profiler_stages)
         for output in omni.generate(prompts, py_generator=args.py_generator):
             suffix = ".txt" if output.final_output_type == "text" else ".wav"
             path = output.save(args.output_dir / f"{output.request_id}{suffix}")
             tqdm.write(f"{output.text.strip()}\n  -> {path}".lstrip("\n"))
+        for path in omni.stop_profile():
+            print(f"Profile: {path}")
 
 
 def parse_args() -> argparse.Namespace:
@@ -82,8 +86,10 @@ def parse_args() -> argparse.Namespace:
     add("--stage-init-timeout", type=float, help="seconds to start one stage")
     add("--init-timeout", type=float, help="seconds to start them all")
     add("--batch-timeout", type=float, help="no effect: batching is continuous")
-    add("--log-stats", action="store_true", help="print each request's timings")
-    add("--log-dir", help="with --log-stats, also write them here")
+    add("--log-stats", action="store_true", help="print timings by request, stage and edge")
+    add("--log-dir", help="where statistics and profiles are written")
+    add("--enable-profiler", action="store_true", help="write a timeline and torch traces")
+    add("--profiler-stages", type=int, nargs="+", help="profile only these stage ids")
     return parser.parse_args()
 
 

@@ -50,8 +50,9 @@ def test_stages_of_one_process_hand_over_by_reference():
         np.testing.assert_array_equal(omni.generate(word)[1].audio, expected_audio(word))
         writer, relay, speaker = pids(omni)
         assert writer != relay == speaker
-        relay_status = omni.status()["stages"][1]
-        assert relay_status["bytes_inline"] == relay_status["bytes_shared"] == 0
+        (edge,) = (edge for edge in omni.status()["edges"] if edge["to_stage"] == 2)
+        assert edge["messages"] > 0
+        assert edge["bytes_inline"] == edge["bytes_shared"] == 0
 
 
 def test_replicas_share_the_load():

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
@@ -53,10 +55,26 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ray-address", help="join this Ray cluster (default: an embedded Ray)")
     parser.add_argument("--stage-init-timeout", type=float, metavar="SECONDS")
     parser.add_argument("--init-timeout", type=float, metavar="SECONDS")
-    parser.add_argument("--log-stats", action="store_true", help="print each request's timings")
-    parser.add_argument("--log-dir", help="with --log-stats, also write them here")
+    parser.add_argument(
+        "--log-stats", action="store_true", help="print timings by request, stage and edge"
+    )
+    parser.add_argument("--log-dir", help="where statistics and profiles are written")
+    parser.add_argument(
+        "--enable-profiler",
+        action="store_true",
+        help="write a timeline and torch traces; for serve, offer the routes that do",
+    )
+    parser.add_argument(
+        "--profiler-stages", type=int, nargs="+", metavar="ID", help="profile only these stages"
+    )
 
 
-def start_engine(args: argparse.Namespace) -> Omni:
+@contextmanager
+def start_engine(args: argparse.Namespace) -> Iterator[Omni]:
     print("Starting the stages. A first run downloads their weights.", file=sys.stderr)
-    return Omni.from_cli_args(args, **dict(args.set))
+    with Omni.from_cli_args(args, **dict(args.set)) as omni:
+        if args.enable_profiler or args.profiler_stages:
+            omni.start_profile(stages=args.profiler_stages)
+        yield omni
+        for path in omni.stop_profile():
+            print(f"Profile: {path}", file=sys.stderr)

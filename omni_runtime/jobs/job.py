@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -36,7 +37,12 @@ class Job:
     shared: Shared
     results: Results
 
-    def run(self, start_engine: Callable[[], Omni], max_in_flight: int, redo_changed: bool) -> int:
+    def run(
+        self,
+        start_engine: Callable[[], AbstractContextManager[Omni]],
+        max_in_flight: int,
+        redo_changed: bool,
+    ) -> int:
         """Returns how many rows failed."""
         survey, counts = self._survey(redo_changed), Counter[bool]()
         before = len(survey.done)
