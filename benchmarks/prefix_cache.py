@@ -85,9 +85,8 @@ def main() -> None:
             flush=True,
         )
     same = sum(ours == theirs for ours, theirs in zip(replies[True], replies[False], strict=True))
-    print(
-        f"{seconds[False] / seconds[True]:.1f}x sooner. {same} of {len(replies[True])} replies are the same"
-    )
+    ratio = seconds[False] / seconds[True]
+    print(f"{ratio:.1f}x sooner. {same} of {len(replies[True])} replies are the same")
 
 
 if __name__ == "__main__":
