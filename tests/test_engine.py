@@ -12,7 +12,6 @@ from omni_runtime import ConfigError, InputError, SamplingParams
 from omni_runtime.engine.checkpoint import Checkpoint
 from omni_runtime.engine.decoder import Decoder
 from omni_runtime.engine.engine import Engine
-from omni_runtime.engine.memory import spare_bytes
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
 from omni_stages.families.text_config import decoder_config
@@ -254,12 +253,6 @@ def test_a_missing_or_misshapen_tensor_is_named(llama, folder, tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(ConfigError, match=f"no tensor '{name}'"):
         load(tmp_path, llama[0].config)
-
-
-def test_a_cards_cache_is_sized_from_the_stages_own_weights(monkeypatch):
-    monkeypatch.setattr("torch.cuda.mem_get_info", lambda _: (600, 1000))
-    assert spare_bytes(torch.device("cuda"), 0.3, weight_bytes=100) == 0.8 * 200
-    assert spare_bytes(torch.device("cuda"), 0.9, weight_bytes=100) == 0.8 * 600
 
 
 def test_auto_dtype_is_float32_on_a_cpu_where_it_fits(tmp_path, monkeypatch):

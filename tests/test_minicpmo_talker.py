@@ -241,7 +241,8 @@ def test_the_distribution_is_the_makers(spread, history):
         temperature=0.8, top_p=0.85, top_k=25, repetition_penalty=1.05, min_tokens=50
     )
     ours = logits.clone()
-    shape_code_logits(ours, Sequence("r", params, [0], [], frozenset([39]), sampled_ids=history))
+    sequence = Sequence("r", params, [0], [], frozenset([39]), sampled_ids=history)
+    shape_code_logits(ours[None], [sequence])
     theirs = logits[None] / 0.8
     if history:
         factors = 1.05 ** torch.tensor(history[-16:]).bincount(minlength=40)

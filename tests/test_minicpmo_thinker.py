@@ -94,7 +94,8 @@ def test_what_is_shown_and_what_is_spoken(
     thinker, tokenizer, qwen3, monkeypatch, prompt, reply, options, text, spoken, ending
 ):
     forced = iter(tokenizer.encode(reply).ids)
-    monkeypatch.setattr("omni_runtime.engine.engine.sample", lambda *_: [next(forced)])
+    draw = "omni_runtime.engine.engine.sample"
+    monkeypatch.setattr(draw, lambda *_: torch.tensor([next(forced)]))
     chunks = run_stage(thinker, request({"prompt": prompt}, **options))
     assert "".join(chunk.text for chunk in chunks) == text
     tokens = []

@@ -23,20 +23,20 @@ def test_filters_keep_what_transformers_keeps(spread, top_k, top_p, min_p):
 def test_draws_follow_the_tempered_distribution():
     logits, draws = torch.tensor([2.0, 1.0, 0.0, -1.0]), 8000
     sequences = [Sequence("r", SamplingParams(temperature=2, seed=s), [0]) for s in range(draws)]
-    counts = torch.tensor(sample(logits.repeat(draws, 1), sequences)).bincount()
+    counts = sample(logits.repeat(draws, 1), sequences).bincount()
     expected = draws * (logits / 2).softmax(0)
     assert ((counts - expected) ** 2 / expected).sum() < 16.3  # Chi-squared, p = 0.001.
 
 
 def test_any_temperature_respects_the_allowed_tokens():
     params = SamplingParams(temperature=1e300, allowed_token_ids=[2])
-    assert sample(torch.zeros(1, 4), [Sequence("r", params, [0])]) == [2]
+    assert sample(torch.zeros(1, 4), [Sequence("r", params, [0])]).tolist() == [2]
 
 
 def choose(logits, prompt=(0,), reply=(), banned=(), **options):
     sequence = Sequence("r", SamplingParams(temperature=0, **options), [*prompt, *reply])
     sequence.sampled_ids, sequence.banned_phrases = list(reply), list(banned)
-    return sample(torch.tensor([logits]), [sequence])[0]
+    return sample(torch.tensor([logits]), [sequence]).item()
 
 
 def test_presence_and_frequency_count_the_reply_alone():

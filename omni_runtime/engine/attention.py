@@ -1,5 +1,6 @@
 """Causal attention for one packed step, over the paged cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,10 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from .scheduler import Slice
+from .transfer import upload
 
 # Decoding requests share a call, padded to the longest. A request that would need more
 # padding than this starts a new call, so one long context does not slow all the short ones.
 _MAX_PADDING_TOKENS = 192
+
+Attention = Callable[[int, torch.Tensor, torch.Tensor], torch.Tensor]
+"""Stores a layer's new keys and values, and attends, as `PagedAttention` does."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,41 @@ def packing_order(slices: list[Slice]) -> list[Slice]:
     return sorted(slices, key=lambda piece: (piece.length == 1, -piece.end))
 
 
+def used_pages(piece: Slice, page_size: int) -> list[int]:
+    return piece.sequence.pages[: -(-piece.end // page_size)]
+
+
+def slots_of(slices: list[Slice], page_size: int) -> list[int]:
+    return [
+        piece.sequence.pages[position // page_size] * page_size + position % page_size
+        for piece in slices
+        for position in range(piece.start, piece.end)
+    ]
+
+
+def clear_new_pages(cache: torch.Tensor, slices: list[Slice]) -> None:
+    """A masked NaN still poisons attention, so a page is cleared before its first use."""
+    size = cache.shape[2]
+    new = [
+        page
+        for piece in slices
+        for page in piece.sequence.pages[-(-piece.start // size) : -(-piece.end // size)]
+    ]
+    if new:
+        cache.index_fill_(1, upload(new, cache.device), 0)
+
+
+def attend_singly(
+    queries: torch.Tensor, pages: torch.Tensor, mask: torch.Tensor | None
+) -> torch.Tensor:
+    """One token for each request. `pages` holds as many for each, one request after another."""
+    requests, _, head_dim = queries.shape
+    keys, values = pages.view(requests, -1, *pages.shape[2:]).transpose(1, 2).chunk(2, 1)
+    # The heads that share a key head pose as its query positions: each key is read once.
+    stacked = queries.view(requests, keys.shape[1], -1, head_dim)
+    return F.scaled_dot_product_attention(stacked, keys, values, mask).reshape(requests, -1)
+
+
 class PagedAttention:
     """Plans a step at its first call; every layer then stores its keys and values and attends.
 
@@ -37,25 +77,12 @@ class PagedAttention:
 
     def __init__(self, cache: torch.Tensor, slices: list[Slice]) -> None:
         self.cache, self.slices = cache, slices
-        self._page_size = size = cache.shape[2]
-        # A masked NaN still poisons attention, so a page is cleared before its first use.
-        fresh = [
-            page
-            for piece in slices
-            for page in piece.sequence.pages[-(-piece.start // size) : -(-piece.end // size)]
-        ]
-        if fresh:
-            cache.index_fill_(1, torch.tensor(fresh, device=cache.device), 0)
+        self._page_size = cache.shape[2]
+        clear_new_pages(cache, slices)
 
     @cached_property
     def _slots(self) -> torch.Tensor:
-        size = self._page_size
-        slots = [
-            piece.sequence.pages[position // size] * size + position % size
-            for piece in self.slices
-            for position in range(piece.start, piece.end)
-        ]
-        return torch.tensor(slots, device=self.cache.device)
+        return upload(slots_of(self.slices, self._page_size), self.cache.device)
 
     @cached_property
     def _groups(self) -> list[_Group]:
@@ -73,14 +100,12 @@ class PagedAttention:
         width = -(-first.end // self._page_size)
         table: list[int] = []
         for piece in members:
-            used = piece.sequence.pages[: -(-piece.end // self._page_size)]
+            used = used_pages(piece, self._page_size)
             table += used + used[:1] * (width - len(used))
-        positions = torch.tensor(
-            [range(piece.start, piece.end) for piece in members], device=device
-        )
+        positions = upload([range(piece.start, piece.end) for piece in members], device)
         future = torch.arange(width * self._page_size, device=device) > positions[:, None, :, None]
         mask = torch.zeros_like(future, dtype=self.cache.dtype).masked_fill_(future, -torch.inf)
-        return _Group(rows, len(members), torch.tensor(table, device=device), mask)
+        return _Group(rows, len(members), upload(table, device), mask)
 
     def __call__(self, layer: int, queries: torch.Tensor, new_kv: torch.Tensor) -> torch.Tensor:
         """Queries are `[tokens, heads, dim]`. Returns `[tokens, heads * dim]`."""
@@ -94,15 +119,11 @@ class PagedAttention:
         group: _Group, pages: torch.Tensor, queries: torch.Tensor, new_kv: torch.Tensor
     ) -> torch.Tensor:
         queries = queries[group.rows]
-        tokens, _, head_dim = queries.shape
-        kv = new_kv[group.rows] if group.pages is None else pages.index_select(0, group.pages)
-        kv = kv.view(group.requests, -1, new_kv.shape[1], head_dim)
-        keys, values = kv.transpose(1, 2).chunk(2, 1)
+        tokens = len(queries)
+        kv = new_kv[None, group.rows] if group.pages is None else pages.index_select(0, group.pages)
         if tokens == group.requests:
-            # The heads that share a key head pose as its query positions: each key is read once.
-            stacked = queries.view(tokens, keys.shape[1], -1, head_dim)
-            result = F.scaled_dot_product_attention(stacked, keys, values, group.mask)
-            return result.reshape(tokens, -1)
+            return attend_singly(queries, kv, group.mask)
+        keys, values = kv.flatten(0, 1)[None].transpose(1, 2).chunk(2, 1)
         if group.mask is not None and queries.is_cuda:
             # With both a mask and shared heads, older torch takes a kernel that needs gigabytes.
             repeats = queries.shape[1] // keys.shape[1]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from .linear import Linear
 from .scheduler import Slice
 from .sequence import CrossSpan, Sequence
+from .transfer import upload
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,7 @@ def plan_cross_attention(slices: list[Slice], device: torch.device) -> CrossPlan
         first_row += piece.length
     if not rows:
         return None
-    as_tensor = (torch.tensor(each, dtype=torch.long, device=device) for each in (rows, mlp_rows))
-    return CrossPlan(next(as_tensor), next(as_tensor), parts)
+    return CrossPlan(upload(rows, device), upload(mlp_rows, device, torch.long), parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,8 @@ class CrossLayer:
 
     def _attend(self, queries: torch.Tensor, sequence: Sequence, span: CrossSpan) -> torch.Tensor:
         if self not in sequence.cross_cache:
-            states = torch.cat([part.to(queries) for part in sequence.cross_states])
+            parts = [upload(part, queries.device) for part in sequence.cross_states]
+            states = torch.cat([part.to(queries) for part in parts])
             keys, values = self.key_value(states).unflatten(1, (2, -1, queries.shape[2])).unbind(1)
             projected = torch.stack([self._normed(keys, self.key_norm), values])
             sequence.cross_cache[self] = projected.transpose(1, 2).contiguous()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from .attention import PagedAttention
+from .attention import Attention
 from .cross_attention import CrossLayer, CrossPlan
 from .linear import Linear
 from .weights import Weights
@@ -167,7 +167,7 @@ class Decoder:
         self,
         hidden: torch.Tensor,
         positions: torch.Tensor,
-        attention: PagedAttention,
+        attention: Attention,
         cross: CrossPlan | None = None,
     ) -> torch.Tensor:
         """Run `[tokens, hidden]` embeddings, which it overwrites, to the normed hidden states.

@@ -3,23 +3,32 @@
 import itertools
 import logging
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
-from ..errors import ConfigError, InputError, is_out_of_memory
+from ..errors import InputError, is_out_of_memory
 from ..stage import Logprob, SamplingParams
-from .attention import PagedAttention, packing_order
+from . import fast_paths
+from .attention import Attention, PagedAttention, packing_order
 from .cross_attention import plan_cross_attention
+from .decode_graphs import DecodeGraphs
 from .decoder import Decoder
-from .memory import spare_bytes
-from .sampler import LogitShaper, sample, shape_logits, top_logprobs
+from .flash_attention import FLASH_PAGE_SIZE, FlashAttention, find_kernel
+from .inputs import embed, positions_of
+from .kv_cache import allocate_cache
+from .logprobs import top_logprobs
+from .sampler import LogitShaper, sample, shape_logits
 from .scheduler import Scheduler, Slice
 from .sequence import Sequence
 from .settings import EngineSettings
+from .transfer import Readback, upload
 
 logger = logging.getLogger(__name__)
 
 _CPU_KEPT_TOKENS = 8192  # A card's cache is allocated whole; a CPU's takes memory as it fills.
+_PAGE_SIZE = 16
+_SCORED_ROWS = 128  # The logits of a whole step would take gigabytes.
 
 
 @dataclass
@@ -33,10 +42,17 @@ class StepResult:
     prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     """For the prompt's next tokens, starting from its second."""
     hidden: torch.Tensor | None = None
-    """Final hidden states of the positions computed for the first time, if asked for."""
+    """Final hidden states of the positions computed for the first time, on the host."""
     finish_reason: str | None = None
     activity: str = "decode"
     """"prefill" if the step computed several of its positions."""
+
+
+@dataclass
+class _Draws:
+    sequences: list[Sequence]
+    tokens: torch.Tensor
+    logprobs: dict[Sequence, dict[int, Logprob]]
 
 
 class Engine:
@@ -50,45 +66,30 @@ class Engine:
         self.decoder, self._shaper = decoder, shaper
         config = decoder.config
         context = min(settings.max_model_len or config.context_length, config.context_length)
-        page_shape = (settings.page_size, 2 * config.num_kv_heads, config.head_dim)
-        page_bytes = (
-            config.num_cached_layers * torch.Size(page_shape).numel() * decoder.dtype.itemsize
-        )
-        spare = spare_bytes(decoder.device, gpu_memory_utilization, decoder.weights.bytes_read)
-        # Keys and values of cross-attention are kept beside the pages, and get the other half.
-        budget = settings.kv_cache_memory_bytes or spare // (2 if config.cross_layers else 1)
-        row_bytes = (
-            len(config.cross_layers) * page_bytes // config.num_cached_layers // page_shape[0]
-        )
-        max_cross_rows = max(0, spare - budget) // row_bytes if row_bytes else 0
-        useful_pages = settings.max_num_seqs * -(-context // settings.page_size)
-        num_pages = min(budget // page_bytes, useful_pages)
-        if num_pages < 1:
-            raise ConfigError(
-                f"the KV cache gets {max(budget, 0)} bytes beside "
-                f"{decoder.weights.bytes_read / 2**30:.1f} GiB of weights, but one page takes "
-                f"{page_bytes}; raise kv_cache_memory_bytes or gpu_memory_utilization, or choose "
-                "a deploy_config made for this card"
-            )
-        self.max_model_len = min(context, num_pages * settings.page_size)
+        fast_paths.avoid_cudnn_attention(decoder.device)
+        self.flash_kernel = kernel = find_kernel(decoder, settings.page_size)
+        page_size = settings.page_size or (FLASH_PAGE_SIZE if kernel else _PAGE_SIZE)
+        cache = allocate_cache(decoder, settings, context, page_size, gpu_memory_utilization)
+        self._cache, num_pages = cache.pages, cache.pages.shape[1]
+        self.max_model_len = min(context, num_pages * page_size)
         if self.max_model_len < context:
             logger.warning("The KV cache limits the context to %d tokens", self.max_model_len)
-        self._cache = torch.empty(
-            (config.num_cached_layers, num_pages, *page_shape),
-            dtype=decoder.dtype,
-            device=decoder.device,
-        )
+        self.graphs: DecodeGraphs | None = None
+        if fast_paths.apply_to(decoder.device) and not settings.enforce_eager:
+            limits = (settings.max_num_seqs, self.max_model_len)
+            capture = partial(DecodeGraphs, decoder, self._cache, kernel, *limits)
+            self.graphs = fast_paths.checked("Decoding by CUDA graphs", capture)
         kept_tokens = settings.prefix_cache_tokens
         if kept_tokens is None:
             on_cpu = decoder.device.type == "cpu"
-            kept_tokens = _CPU_KEPT_TOKENS if on_cpu else num_pages * settings.page_size
+            kept_tokens = _CPU_KEPT_TOKENS if on_cpu else num_pages * page_size
         self.scheduler = Scheduler(
             num_pages,
-            settings.page_size,
+            page_size,
             settings.max_num_seqs,
             settings.max_num_batched_tokens,
-            max_cross_rows,
-            kept_tokens // settings.page_size if settings.enable_prefix_caching else None,
+            cache.max_cross_rows,
+            kept_tokens // page_size if settings.enable_prefix_caching else None,
         )
         self._sequences: dict[str, Sequence] = {}
 
@@ -166,9 +167,10 @@ class Engine:
         slices = packing_order(self.scheduler.schedule())
         if not slices:
             return []
-        drawing = [piece for piece in slices if _reaches_draw(piece)]
+        readback = Readback(self.decoder.device)
         try:
-            hidden, logits = self._forward(slices)
+            hidden = self._forward(slices)
+            draws = self._draw(slices, hidden, readback)
         except (RuntimeError, MemoryError) as error:
             num_tokens = sum(piece.length for piece in slices)
             if not is_out_of_memory(error) or num_tokens == 1:
@@ -176,103 +178,111 @@ class Engine:
             logger.warning("A step of %d tokens ran out of memory, and is halved", num_tokens)
             self.scheduler.shrink(num_tokens)
             return []
+        starts = itertools.accumulate((piece.length for piece in slices), initial=0)
         by_sequence = {
-            piece.sequence: self._record(piece, rows)
-            for piece, rows in zip(slices, hidden.split([p.length for p in slices]), strict=True)
+            piece.sequence: self._record(piece, hidden, start - piece.start, readback)
+            for piece, start in zip(slices, starts, strict=False)
         }
-        if logits is not None:
-            self._sample(logits, [(p.sequence, by_sequence[p.sequence][-1]) for p in drawing])
+        readback.wait()
+        for sequence, token in zip(draws.sequences, draws.tokens.tolist(), strict=True):
+            result = by_sequence[sequence][-1]
+            result.logprobs = draws.logprobs.get(sequence)
+            self._accept(sequence, token, result)
         return [result for results in by_sequence.values() for result in results]
 
-    def _forward(self, slices: list[Slice]) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Hidden states, and the logits of the slices that reach a draw. It can be run again."""
-        device, config = self.decoder.device, self.decoder.config
-        if config.rope_sections:
-            positions = [axes for p in slices for axes in p.sequence.three_axes(p.start, p.end)]
+    def _forward(self, slices: list[Slice]) -> torch.Tensor:
+        """Like `_draw`, it changes no sequence, so it can be run again."""
+        decoder, embedded = self.decoder, embed(slices, self.decoder)
+        cross = None
+        if decoder.config.cross_layers:
+            cross = plan_cross_attention(slices, decoder.device)
+        if self.graphs and cross is None and (shape := self.graphs.shape_for(slices)):
+            return self.graphs.run(shape, slices, embedded)
+        attention: Attention
+        if self.flash_kernel:
+            attention = FlashAttention.of(self.flash_kernel, self._cache, slices)
         else:
-            positions = [[position] for p in slices for position in range(p.start, p.end)]
-        hidden = self.decoder.forward(
-            self._embed(slices),
-            torch.tensor(positions, device=device),
-            PagedAttention(self._cache, slices),
-            plan_cross_attention(slices, device) if config.cross_layers else None,
-        )
-        ends = itertools.accumulate(piece.length for piece in slices)
-        rows = [end - 1 for end, piece in zip(ends, slices, strict=True) if _reaches_draw(piece)]
-        return hidden, self.decoder.logits(hidden[rows]) if rows else None
+            attention = PagedAttention(self._cache, slices)
+        positions = upload(positions_of(slices, decoder), decoder.device)
+        return decoder.forward(embedded, positions, attention, cross)
 
-    def _embed(self, slices: list[Slice]) -> torch.Tensor:
-        ids = [token for p in slices for token in p.sequence.token_ids[p.start : p.end]]
-        rows = self.decoder.embed(torch.tensor(ids, device=self.decoder.device))
-        row = 0
-        for piece in slices:
-            shift = row - piece.start
-            for position, given in piece.sequence.embeddings:
-                start, end = max(position, piece.start), min(position + len(given), piece.end)
-                if start < end:
-                    rows[start + shift : end + shift] = given[start - position : end - position]
-            if added := piece.sequence.added_rows:
-                first = piece.sequence.prompt_length
-                for position in range(max(first, piece.start), piece.end):
-                    rows[position + shift] += added[min(position - first, len(added) - 1)]
-            row += piece.length
-        return rows
+    def _draw(self, slices: list[Slice], hidden: torch.Tensor, readback: Readback) -> _Draws:
+        ends = zip(slices, itertools.accumulate(piece.length for piece in slices), strict=True)
+        rows = {piece.sequence: end - 1 for piece, end in ends if _reaches_draw(piece)}
+        if not (sequences := list(rows)):
+            return _Draws([], torch.empty(0), {})
+        if len(rows) < len(hidden):
+            hidden = hidden.index_select(0, upload(list(rows.values()), hidden.device))
+        logits = self.decoder.logits(hidden)
+        counts = {i: n for i, s in enumerate(sequences) if (n := s.sampling.logprobs) is not None}
+        if counts:
+            # Taken first: log-probabilities are the model's own, before penalties and temperature.
+            scored = upload(list(counts), logits.device)
+            scores = logits.index_select(0, scored).log_softmax(1)
+        tokens, logprobs = sample(logits, sequences, self._shaper), {}
+        for index, sequence in enumerate(sequences):
+            if sequence.forced_ids:
+                tokens[index].fill_(sequence.forced_ids[0])
+        if counts:
+            entries = top_logprobs(scores, tokens[scored], list(counts.values()), readback)
+            logprobs = dict(zip((sequences[index] for index in counts), entries, strict=True))
+        return _Draws(sequences, readback.copy(tokens), logprobs)
 
-    def _record(self, piece: Slice, hidden: torch.Tensor) -> list[StepResult]:
-        """A result for each forced token that the slice reaches, and one for the rest of it."""
+    def _record(
+        self, piece: Slice, hidden: torch.Tensor, shift: int, readback: Readback
+    ) -> list[StepResult]:
+        """A result for each forced token that the slice reaches, and one for the rest of it.
+
+        A position's row of `hidden` is `shift` further on.
+        """
         sequence, results = piece.sequence, []
+        params, activity = sequence.sampling, "prefill" if piece.length > 1 else "decode"
+
+        def scored(start: int, end: int, count: int) -> list[dict[int, Logprob]]:
+            """The entries of the tokens between these positions."""
+            entries = []
+            for first in range(start, end, _SCORED_ROWS):
+                ids = sequence.token_ids[first : min(first + _SCORED_ROWS, end)]
+                scores = self.decoder.logits(hidden.narrow(0, first - 1 + shift, len(ids)))
+                tokens = upload(ids, hidden.device)
+                entries += top_logprobs(scores.log_softmax(1), tokens, [count] * len(ids), readback)
+            return entries
+
+        def report(end: int) -> StepResult:
+            """What was asked for of the positions before `end`, unless it went out already."""
+            result, start = (
+                StepResult(sequence.request_id, activity=activity),
+                sequence.num_reported,
+            )
+            sequence.num_reported = max(start, end)
+            wanted = end if sequence.hidden_from is None else max(start, sequence.hidden_from)
+            if wanted < end:
+                result.hidden = readback.copy(hidden[wanted + shift : end + shift])
+            if params.prompt_logprobs is not None:
+                until = min(end + 1, sequence.prompt_length)
+                result.prompt_logprobs = scored(start + 1, until, params.prompt_logprobs)
+            return result
+
         sequence.num_cached = piece.end
         first_forced = len(sequence.token_ids) - sequence.num_unannounced
         for position in range(first_forced, min(piece.end + 1, len(sequence.token_ids))):
-            result = self._report(piece, hidden, position)
-            result.token_id = token = sequence.token_ids[position]
-            if (count := sequence.sampling.logprobs) is not None:
-                logits = self.decoder.logits(hidden[None, position - 1 - piece.start])
-                result.logprobs = top_logprobs(logits[0].log_softmax(0), token, count)
-            sequence.num_unannounced -= 1
-            results.append(result)
-        return [*results, self._report(piece, hidden, piece.end)]
-
-    def _report(self, piece: Slice, hidden: torch.Tensor, end: int) -> StepResult:
-        """What was asked for of the positions before `end`, unless it went out already."""
-        sequence, first_new = piece.sequence, piece.sequence.num_reported
-        activity = "prefill" if piece.length > 1 else "decode"
-        result = StepResult(sequence.request_id, activity=activity)
-        if end <= first_new:
-            return result
-        sequence.num_reported, hidden = end, hidden[: end - piece.start]
-        count = sequence.sampling.prompt_logprobs
-        if sequence.hidden_from is not None and end > sequence.hidden_from:
-            result.hidden = hidden[max(first_new, sequence.hidden_from) - piece.start :].clone()
-        if count is not None and first_new < sequence.prompt_length:
-            targets = sequence.token_ids[first_new + 1 : min(end + 1, sequence.prompt_length)]
-            scores = self.decoder.logits(hidden[first_new - piece.start :]).log_softmax(1)
-            result.prompt_logprobs = [
-                top_logprobs(scores[index], token, count) for index, token in enumerate(targets)
-            ]
-        return result
-
-    def _sample(self, logits: torch.Tensor, ready: list[tuple[Sequence, StepResult]]) -> None:
-        sequences = [sequence for sequence, _ in ready]
-        # Taken first: log-probabilities are the model's own, before penalties and temperature.
-        raw = {
-            index: logits[index].log_softmax(0)
-            for index, sequence in enumerate(sequences)
-            if sequence.sampling.logprobs is not None
-        }
-        for index, drawn in enumerate(sample(logits, sequences, self._shaper)):
-            sequence, result = ready[index]
-            params = sequence.sampling
-            token = sequence.forced_ids.popleft() if sequence.forced_ids else drawn
-            result.token_id = token
-            result.finish_reason = sequence.finish_reason(token, self.max_model_len)
-            sequence.append(token)
+            results.append(report(position))
+            results[-1].token_id = sequence.token_ids[position]
             if params.logprobs is not None:
-                result.logprobs = top_logprobs(raw[index], token, params.logprobs)
-            if result.finish_reason and sequence.resumable:
-                sequence.pause(drop_last=result.finish_reason == "stop")
-            elif result.finish_reason:
-                self.drop(sequence.request_id)
+                (results[-1].logprobs,) = scored(position, position + 1, params.logprobs)
+            sequence.num_unannounced -= 1
+        return [*results, report(piece.end)]
+
+    def _accept(self, sequence: Sequence, token: int, result: StepResult) -> None:
+        if sequence.forced_ids:
+            sequence.forced_ids.popleft()
+        result.token_id = token
+        result.finish_reason = sequence.finish_reason(token, self.max_model_len)
+        sequence.append(token)
+        if result.finish_reason and sequence.resumable:
+            sequence.pause(drop_last=result.finish_reason == "stop")
+        elif result.finish_reason:
+            self.drop(sequence.request_id)
 
 
 def _reaches_draw(piece: Slice) -> bool:

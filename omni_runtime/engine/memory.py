@@ -1,13 +1,20 @@
 """A stage's memory: how much its cache may take, and giving back what loading freed."""
 
 import ctypes
+import logging
 import platform
+import time
 
 import psutil
 import torch
 
+from .fast_paths import SETUP_LOCK
+
+logger = logging.getLogger(__name__)
+
 _CPU_CACHE_SHARE = 0.25  # Of the memory that is available once the weights are loaded.
 _GPU_CACHE_SHARE = 0.8  # Of what the weights leave of the stage's share; activations need the rest.
+_POLLS, _POLL_SECONDS = 20, 0.25
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -18,10 +25,26 @@ def release_freed_memory() -> None:
 
 
 def spare_bytes(device: torch.device, gpu_memory_utilization: float, weight_bytes: int) -> int:
-    """The stage says what its weights take, as torch counts all the stages of a process as one."""
+    """On a GPU this follows from the stage's share alone, so long as the card has that much.
+
+    So it is the same whichever of the card's stages loads first, and again after a restart.
+    The stage says what its weights take, as torch counts all the stages of a process as one.
+    """
     if device.type != "cuda":
         return int(_CPU_CACHE_SHARE * psutil.virtual_memory().available)
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = gpu_memory_utilization * total - weight_bytes
-    return int(_GPU_CACHE_SHARE * min(allowed, free))
+    # A replica that died, or a neighbour that is loading, may be about to give memory back.
+    for _ in range(_POLLS):
+        with SETUP_LOCK:
+            torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = gpu_memory_utilization * total - weight_bytes
+        if free >= allowed:
+            return int(_GPU_CACHE_SHARE * allowed)
+        time.sleep(_POLL_SECONDS)
+    logger.warning(
+        "gpu_memory_utilization leaves this stage %.1f GiB beside its weights, but only %.1f GiB "
+        "of the card is free, so its cache is smaller",
+        allowed / 2**30,
+        free / 2**30,
+    )
+    return int(_GPU_CACHE_SHARE * free)

@@ -63,7 +63,7 @@ class PagePool:
 
     def refresh(self, key: bytes) -> None:
         """Count as a use of the key's page."""
-        if (page := self._by_key.get(key)) in self._kept:
+        if (page := self._by_key.get(key)) is not None and page in self._kept:
             self._kept.move_to_end(page)
 
     def _evict(self) -> None:

@@ -1,119 +1,178 @@
-"""From logits to tokens. A draw depends only on the request's seed and its position."""
+"""From logits to tokens, a batch at a time, without waiting for the device.
 
-from collections.abc import Callable
+A draw depends only on the request's seed and its position.
+"""
 
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
 import torch
 
 from ..sampling_params import SamplingParams, derive_seed
-from ..stage import Logprob
 from .sequence import Sequence
+from .transfer import upload
 
 _GREEDY_BELOW = 1e-5
 _MAX_TEMPERATURE = 1e30  # Finite in float32, so that a forbidden token stays at minus infinity.
-_NUCLEUS_GUESS = 512
 
-LogitShaper = Callable[[torch.Tensor, Sequence], None]
-"""Turns one row of raw logits, in place, into those that the token is drawn from."""
+LogitShaper = Callable[[torch.Tensor, list[Sequence]], None]
+"""Turns raw logits, a row for each sequence, in place into those that tokens are drawn from."""
 
 
-def shape_logits(row: torch.Tensor, sequence: Sequence) -> None:
+def shape_logits(logits: torch.Tensor, sequences: list[Sequence]) -> None:
     """vLLM's order: biases and penalties, bans, temperature, then the cut-offs."""
-    params = sequence.sampling
-    add_bias(row, params)
-    if params.repetition_penalty != 1:
-        seen = torch.tensor(list(set(sequence.token_ids)), device=row.device)
-        penalise(row, seen[seen < len(row)], params.repetition_penalty)  # Some are input only.
-    penalise_presence(row, sequence)
-    forbid(row, sequence)
-    if not is_greedy(params):
-        apply_temperature(row, params)
-        keep_likeliest(row, params)
+    add_bias(logits, sequences)
+    penalise(logits, [_repetitions(sequence, logits.shape[1]) for sequence in sequences])
+    penalise_presence(logits, sequences)
+    forbid(logits, sequences)
+    for rows, alike in drawn_alike(logits, sequences):
+        apply_temperature(rows, alike[0].sampling)
+        keep_likeliest(rows, alike[0].sampling)
 
 
 def sample(
     logits: torch.Tensor, sequences: list[Sequence], shaper: LogitShaper = shape_logits
-) -> list[int]:
+) -> torch.Tensor:
     """One token per row of float32 `logits`, which it overwrites."""
-    for row, sequence in zip(logits, sequences, strict=True):
-        shaper(row, sequence)
-        if not is_greedy(sequence.sampling):
-            # Gumbel noise, one value per token id. Unlike a search in the running sum of
-            # probabilities, it rarely changes its pick when the logits are rounded differently.
-            generator = torch.Generator(row.device)
+    shaper(logits, sequences)
+    for rows, alike in drawn_alike(logits, sequences):
+        # Gumbel noise, one value per token id. Unlike a search in the running sum of
+        # probabilities, it rarely changes its pick when the logits are rounded differently.
+        noise, generator = torch.empty_like(rows), torch.Generator(rows.device)
+        for own, sequence in zip(noise, alike, strict=True):
             generator.manual_seed(derive_seed(sequence.sampling.seed, sequence.num_sampled))
-            uniform = torch.rand(row.shape, generator=generator, device=row.device)
-            row.sub_(uniform.clamp_(min=1e-12).log_().neg_().log_())
+            own.uniform_(generator=generator)
+        rows.sub_(noise.clamp_(min=1e-12).log_().neg_().log_())
     if logits.is_cpu:
-        return logits.numpy().argmax(1).tolist()  # NumPy's is vectorised; torch's is not.
-    return logits.argmax(1).tolist()
+        return torch.from_numpy(logits.numpy().argmax(1))  # NumPy's is vectorised; torch's is not.
+    return logits.argmax(1)
 
 
 def is_greedy(params: SamplingParams) -> bool:
     return params.temperature < _GREEDY_BELOW
 
 
-def apply_temperature(row: torch.Tensor, params: SamplingParams) -> None:
-    row.sub_(row.max()).div_(min(params.temperature, _MAX_TEMPERATURE))
+def drawn_alike(
+    logits: torch.Tensor,
+    sequences: list[Sequence],
+    kind: Callable[[Sequence], object] = lambda _: None,
+) -> Iterator[tuple[torch.Tensor, list[Sequence]]]:
+    """The rows that are not greedy, by temperature, cut-offs and `kind`. Changes to them last."""
+    groups: dict[object, list[int]] = {}
+    for index, sequence in enumerate(sequences):
+        if not is_greedy(params := sequence.sampling):
+            key = (params.temperature, params.top_k, params.top_p, params.min_p, kind(sequence))
+            groups.setdefault(key, []).append(index)
+    for members in groups.values():
+        alike = [sequences[index] for index in members]
+        if members[-1] - members[0] < len(members):
+            yield logits[members[0] : members[-1] + 1], alike
+        else:
+            indices = upload(members, logits.device)
+            yield (rows := logits.index_select(0, indices)), alike
+            logits.index_copy_(0, indices, rows)
 
 
-def add_bias(row: torch.Tensor, params: SamplingParams) -> None:
-    if params.logit_bias:
-        row[list(params.logit_bias)] += row.new_tensor(list(params.logit_bias.values()))
+def apply_temperature(logits: torch.Tensor, params: SamplingParams) -> None:
+    logits.sub_(logits.amax(-1, keepdim=True)).div_(min(params.temperature, _MAX_TEMPERATURE))
 
 
-def penalise(row: torch.Tensor, tokens: torch.Tensor, penalty: float | torch.Tensor) -> None:
-    scores = row[tokens]
-    row[tokens] = torch.where(scores < 0, scores * penalty, scores / penalty)
+def _spread(
+    logits: torch.Tensor, by_row: list[Mapping[int, float]]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's values by token, as places in the flattened logits and their values."""
+    size = logits.shape[1]
+    places = [row * size + token for row, own in enumerate(by_row) for token in own]
+    values = [value for own in by_row for value in own.values()]
+    return upload(places, logits.device), upload(values, logits.device, logits.dtype)
 
 
-def penalise_presence(row: torch.Tensor, sequence: Sequence) -> None:
-    params = sequence.sampling
-    if (params.presence_penalty or params.frequency_penalty) and sequence.num_sampled:
-        seen, counts = torch.tensor(sequence.sampled_ids, device=row.device).unique(
-            return_counts=True
-        )
-        row[seen] -= params.presence_penalty + params.frequency_penalty * counts
+def _add(logits: torch.Tensor, amounts: list[Mapping[int, float]]) -> None:
+    if any(amounts):
+        logits.view(-1).index_add_(0, *_spread(logits, amounts))
 
 
-def forbid(row: torch.Tensor, sequence: Sequence) -> None:
-    params = sequence.sampling
+def add_bias(logits: torch.Tensor, sequences: list[Sequence]) -> None:
+    _add(logits, [sequence.sampling.logit_bias or {} for sequence in sequences])
+
+
+def _repetitions(sequence: Sequence, size: int) -> Mapping[int, float]:
+    if (penalty := sequence.sampling.repetition_penalty) == 1:
+        return {}
+    return {token: penalty for token in set(sequence.token_ids) if token < size}
+
+
+def penalise(logits: torch.Tensor, penalties: list[Mapping[int, float]]) -> None:
+    if any(penalties):
+        (places, factors), flat = _spread(logits, penalties), logits.view(-1)
+        scores = flat.index_select(0, places)
+        flat.index_copy_(0, places, torch.where(scores < 0, scores * factors, scores / factors))
+
+
+def penalise_presence(logits: torch.Tensor, sequences: list[Sequence]) -> None:
+    _add(logits, [_presence(sequence) for sequence in sequences])
+
+
+def _presence(sequence: Sequence) -> Mapping[int, float]:
+    once, each = sequence.sampling.presence_penalty, sequence.sampling.frequency_penalty
+    if not (once or each):
+        return {}
+    return {token: -once - each * uses for token, uses in Counter(sequence.sampled_ids).items()}
+
+
+def forbid(logits: torch.Tensor, sequences: list[Sequence]) -> None:
+    places, size = [], logits.shape[1]
+    for index, sequence in enumerate(sequences):
+        forbidden = _forbidden(sequence)
+        if allowance := sequence.sampling.allowed_token_ids:
+            # If the bans leave none of the allowed tokens, the allowance wins.
+            allowed = upload(list(set(allowance) - set(forbidden) or set(allowance)), logits.device)
+            scores = logits[index].index_select(0, allowed)
+            logits[index].fill_(-torch.inf).index_copy_(0, allowed, scores)
+        else:
+            places += [index * size + token for token in forbidden if token < size]
+    if places:
+        logits.view(-1).index_fill_(0, upload(places, logits.device), -torch.inf)
+
+
+def _forbidden(sequence: Sequence) -> list[int]:
     forbidden = [
         phrase[-1]
         for phrase in sequence.banned_phrases
         if len(phrase) == 1 or sequence.sampled_ids[1 - len(phrase) :] == phrase[:-1]
     ]
-    if sequence.num_sampled < params.min_tokens:
+    if sequence.num_sampled < sequence.sampling.min_tokens:
         forbidden += sequence.stop_token_ids | sequence.closing_token_ids
-    if params.allowed_token_ids:
-        # If the bans leave none of the allowed tokens, the allowance wins.
-        allowed = list(set(params.allowed_token_ids) - set(forbidden)) or params.allowed_token_ids
-        scores = row[allowed]
-        row.fill_(-torch.inf)[allowed] = scores
-    elif forbidden:
-        row[forbidden] = -torch.inf
+    return forbidden
 
 
-def keep_likeliest(row: torch.Tensor, params: SamplingParams) -> None:
-    """Apply top-k, then top-p, then min-p, to one row of logits."""
-    if 0 < params.top_k < len(row):
-        row.masked_fill_(row < row.topk(params.top_k).values[-1], -torch.inf)
-    if params.top_p < 1:
-        probabilities = row.softmax(0)
-        # Sorting a whole vocabulary is slow, and the nucleus is nearly always small.
-        likeliest = probabilities.topk(min(_NUCLEUS_GUESS, len(row))).values
-        if likeliest.sum() < params.top_p:
-            likeliest = probabilities.sort(descending=True).values
-        inside = (likeliest.cumsum(0) < params.top_p).sum().clamp_(max=len(likeliest) - 1)
-        row.masked_fill_(probabilities < likeliest[inside], -torch.inf)
+def largest(logits: torch.Tensor, count: int) -> torch.Tensor:
+    """Each row's `count` largest values, from the largest down."""
+    if not logits.is_cpu:
+        return logits.topk(count).values
+    values = logits.numpy()  # NumPy's selection and sort are vectorised.
+    if count < values.shape[-1]:
+        values = np.partition(values, -count)[..., -count:]
+    return torch.from_numpy(np.sort(values)).flip(-1)
+
+
+def cut_below(logits: torch.Tensor, floor: torch.Tensor) -> None:
+    logits.masked_fill_(logits < floor, -torch.inf)
+
+
+def keep_likeliest(logits: torch.Tensor, params: SamplingParams) -> None:
+    """Apply top-k, then top-p, then min-p, to each row."""
+    size = logits.shape[-1]
+    count = params.top_k if 0 < params.top_k < size else size
+    if count < size or params.top_p < 1:
+        likeliest = largest(logits, count)
+        if count < size:
+            cut_below(logits, likeliest[..., -1:])
+        if params.top_p < 1:
+            mass = (likeliest - logits.logsumexp(-1, keepdim=True)).exp_().cumsum(-1)
+            inside = (mass < params.top_p).sum(-1, keepdim=True).clamp_(max=count - 1)
+            cut_below(logits, likeliest.gather(-1, inside))
     if params.min_p > 0:
-        row.masked_fill_((row - row.max()).exp_() < params.min_p, -torch.inf)
-
-
-def top_logprobs(log_probabilities: torch.Tensor, token: int, count: int) -> dict[int, Logprob]:
-    """The given token's entry, then those of the `count` likeliest."""
-    own = log_probabilities[token] if token < len(log_probabilities) else -torch.inf
-    entries = {token: Logprob(float(own), int((log_probabilities > own).sum()) + 1)}
-    values, ids = log_probabilities.topk(min(count, len(log_probabilities)))
-    for rank, (value, other) in enumerate(zip(values.tolist(), ids.tolist(), strict=True), 1):
-        entries.setdefault(other, Logprob(value, rank))
-    return entries
+        cut_below(logits, logits.amax(-1, keepdim=True) + math.log(params.min_p))

@@ -19,7 +19,8 @@ class EngineSettings(StageSettings):
     max_num_seqs: PositiveInt = 32
     max_num_batched_tokens: PositiveInt = 2048
     kv_cache_memory_bytes: PositiveInt | None = None
-    page_size: PositiveInt = 16
+    page_size: PositiveInt | None = None
+    enforce_eager: bool = False
     enable_prefix_caching: bool = False
     prefix_cache_tokens: NonNegativeInt | None = None
 

@@ -1,6 +1,8 @@
 """How the talker chooses a speech code, which is not how a text model chooses a token."""
 
+import math
 from collections import Counter
+from collections.abc import Mapping
 
 import torch
 
@@ -12,30 +14,38 @@ _PENALTY_WINDOW = 16
 _ALWAYS_KEPT = 3
 
 
-def shape_code_logits(row: torch.Tensor, sequence: Sequence) -> None:
+def shape_code_logits(logits: torch.Tensor, sequences: list[Sequence]) -> None:
     """A penalty for each use in the last 16 codes, top-p, then top-k, and only then the bans."""
-    params, codes = sequence.sampling, sequence.sampled_ids
-    sampler.add_bias(row, params)
-    if codes and params.repetition_penalty != 1:
-        uses = Counter(codes[-_PENALTY_WINDOW:])
-        factors = params.repetition_penalty ** row.new_tensor(list(uses.values()))
-        sampler.penalise(row, torch.tensor(list(uses), device=row.device), factors)
-    sampler.penalise_presence(row, sequence)
-    floor = None
-    if not sampler.is_greedy(params):
-        sampler.apply_temperature(row, params)
-        floor = _lowest_kept(row, params) if codes else None  # The first code is never cut off.
-    sampler.forbid(row, sequence)
-    if floor is not None:
-        row.masked_fill_(row < torch.minimum(floor, row.max()), -torch.inf)
+    sampler.add_bias(logits, sequences)
+    sampler.penalise(logits, [_repetitions(sequence) for sequence in sequences])
+    sampler.penalise_presence(logits, sequences)
+    for rows, alike in sampler.drawn_alike(logits, sequences, lambda s: bool(s.sampled_ids)):
+        params = alike[0].sampling
+        sampler.apply_temperature(rows, params)
+        # The first code is never cut off.
+        floor = _lowest_kept(rows, params) if alike[0].sampled_ids else None
+        sampler.forbid(rows, alike)
+        if floor is not None:
+            sampler.cut_below(rows, torch.minimum(floor, rows.amax(1, keepdim=True)))
+    if any(sampler.is_greedy(sequence.sampling) for sequence in sequences):
+        sampler.forbid(logits, sequences)
 
 
-def _lowest_kept(row: torch.Tensor, params: SamplingParams) -> torch.Tensor:
-    count = min(max(params.top_k, _ALWAYS_KEPT), len(row)) if params.top_k > 0 else len(row)
-    likeliest = row.topk(count).values
-    probabilities = (likeliest - row.logsumexp(0)).exp()
-    kept = probabilities >= params.min_p * probabilities[0]
+def _repetitions(sequence: Sequence) -> Mapping[int, float]:
+    if (penalty := sequence.sampling.repetition_penalty) == 1:
+        return {}
+    uses = Counter(sequence.sampled_ids[-_PENALTY_WINDOW:])
+    # A power would raise where a product becomes infinite.
+    return {code: math.prod([penalty] * count) for code, count in uses.items()}
+
+
+def _lowest_kept(logits: torch.Tensor, params: SamplingParams) -> torch.Tensor:
+    size = logits.shape[1]
+    count = min(max(params.top_k, _ALWAYS_KEPT), size) if params.top_k > 0 else size
+    likeliest = sampler.largest(logits, count)
+    probabilities = (likeliest - logits.logsumexp(1, keepdim=True)).exp()
+    cut = probabilities < params.min_p * probabilities[:, :1]
     if params.top_p < 1:
-        kept &= probabilities.cumsum(0) - probabilities < params.top_p
-    kept[:_ALWAYS_KEPT] = True
-    return likeliest.masked_fill(~kept, torch.inf).min()
+        cut |= probabilities.cumsum(1) - probabilities >= params.top_p
+    cut[:, :_ALWAYS_KEPT].zero_()
+    return likeliest.masked_fill(cut, torch.inf).amin(1, keepdim=True)

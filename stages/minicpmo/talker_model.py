@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from omni_runtime.engine.decoder import Decoder, DecoderConfig, default_rope_frequencies
+from omni_runtime.engine.transfer import upload
 from omni_runtime.engine.weights import Weights
 
 from .config import ModelConfig
@@ -58,7 +59,8 @@ class TalkerModel:
     def rows(self, turn: Turn) -> torch.Tensor:
         """What the talker reads before it speaks a turn."""
         marks = [self.config.text_eos_token_id] * turn.closes + [self.config.audio_bos_token_id]
-        rows = self._text[[token.token_id for token in turn.tokens] + marks]
-        hidden = torch.stack([token.hidden for token in turn.tokens]).to(rows)
+        device = self._text.device
+        rows = self._text[upload([token.token_id for token in turn.tokens] + marks, device)]
+        hidden = upload(torch.stack([token.hidden for token in turn.tokens]), device).to(rows)
         rows[: len(hidden)] += F.normalize(self._projector(hidden), dim=1)
         return rows

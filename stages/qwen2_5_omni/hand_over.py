@@ -44,4 +44,5 @@ class RowHandOver(HandOver):
         }
 
     def _embed(self, token_ids: list[int]) -> torch.Tensor:
-        return self._decoder.embed(torch.tensor(token_ids, device=self._decoder.device))
+        """On the host, as the states are."""
+        return self._decoder.embed(torch.tensor(token_ids, device=self._decoder.device)).cpu()

@@ -1,0 +1,43 @@
+"""Sizes and allocates an engine's pages."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import ConfigError
+from .decoder import Decoder
+from .memory import spare_bytes
+from .settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class KVCache:
+    pages: torch.Tensor
+    """`[layers, pages, page size, 2 * kv heads, head dim]`, keys before values."""
+    max_cross_rows: int
+
+
+def allocate_cache(
+    decoder: Decoder, settings: EngineSettings, context: int, page_size: int, card_share: float
+) -> KVCache:
+    config, weight_bytes = decoder.config, decoder.weights.bytes_read
+    row_shape = (2 * config.num_kv_heads, config.head_dim)
+    row_bytes = torch.Size(row_shape).numel() * decoder.dtype.itemsize
+    page_bytes = config.num_cached_layers * page_size * row_bytes
+    budget, max_cross_rows = settings.kv_cache_memory_bytes, 0
+    if config.cross_layers:
+        # Keys and values of cross-attention are kept beside the pages, and get the other half.
+        spare = spare_bytes(decoder.device, card_share, weight_bytes)
+        budget = budget or spare // 2
+        max_cross_rows = max(0, spare - budget) // (len(config.cross_layers) * row_bytes)
+    elif budget is None:
+        budget = spare_bytes(decoder.device, card_share, weight_bytes)
+    num_pages = min(budget // page_bytes, settings.max_num_seqs * -(-context // page_size))
+    if num_pages < 1:
+        raise ConfigError(
+            f"the KV cache gets {max(budget, 0)} bytes beside {weight_bytes / 2**30:.1f} GiB of "
+            f"weights, but one page takes {page_bytes}; raise kv_cache_memory_bytes or "
+            "gpu_memory_utilization, or choose a deploy_config made for this card"
+        )
+    shape = (config.num_cached_layers, num_pages, page_size, *row_shape)
+    return KVCache(torch.empty(shape, dtype=decoder.dtype, device=decoder.device), max_cross_rows)
