@@ -27,10 +27,17 @@ CONCURRENCY_GROUPS = {"outgoing": 1, "control": 4, "profiling": 1}
 HEARTBEAT_S = 0.5
 
 
-def make_parcel(messages: list[Message], threshold: int) -> tuple[Parcel, int]:
-    """The parcel, and how many bytes it put in the object store."""
+def make_parcel(
+    messages: list[Message], threshold: int, as_one: bool = False
+) -> tuple[Parcel, int]:
+    """The parcel, and how many bytes it put in the object store.
+
+    Each object costs milliseconds, but a tensor that is kept pins all of its object. So `as_one`
+    is for a receiver that copies them out at once.
+    """
     data, large = envelope.encode(messages, threshold)
-    return (data, [ray.put(array) for array in large]), sum(array.nbytes for array in large)
+    objects: list[Any] = [large] if as_one and large else large
+    return (data, [ray.put(item) for item in objects]), sum(array.nbytes for array in large)
 
 
 def send_to_actor(actor: Any, stage_id: int, messages: list[Message], parcel: Parcel) -> None:
@@ -77,7 +84,8 @@ class StageActor:
             self._send(CALLER, [Failure(run, cause, False) for run in runs])
 
     def _send(self, address: Address, messages: list[Message]) -> tuple[int, int]:
-        parcel, bytes_shared = make_parcel(messages, self._pipeline.shm_threshold_bytes)
+        threshold = self._pipeline.shm_threshold_bytes
+        parcel, bytes_shared = make_parcel(messages, threshold, as_one=address == CALLER)
         if address == CALLER:
             self._to_caller.put(parcel)
         else:

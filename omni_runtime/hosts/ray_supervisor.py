@@ -107,7 +107,7 @@ class Supervisor:
         self._require_open()
         parcels, problem = self._get(self.actor.collect.remote())
         for data, references in parcels:
-            large = self._get(references) if references else []
+            large = self._get(references[0]) if references else []
             self._listener.on_messages(envelope.decode(data, large))
         if problem:
             raise EngineDeadError(problem)
