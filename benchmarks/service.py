@@ -1,15 +1,15 @@
 """What the HTTP service costs and how it scales, measured with `omni-runtime bench --url`.
 
-  overhead  HTTP against the Python API, on the default pipeline's real weights
-  sleeping  the same on stages that only sleep as a GPU would compute (sleeping.yaml)
-  scale     256 streams on those stages, with one replica of the slowest and with four
-  gateway   the gateway's CPU time for a request, a text event and a second of audio
+  real      HTTP against the Python API, on the default pipeline's real weights
+  sleeping  on stages that only sleep as a GPU would compute (sleeping.yaml): 256 streams with one
+            replica of the slowest and with four, HTTP against the API, and the gateway's CPU time
 
-Run it with nothing else running. On two cores all four parts take about six minutes.
+Run it with nothing else running. On two cores each part takes about two minutes.
 """
 
 import argparse
 import json
+import math
 import re
 import subprocess
 import sys
@@ -30,6 +30,7 @@ from omni_runtime import Omni, SamplingParams
 COMMAND = (sys.executable, "-m", "omni_runtime")
 SLEEPING = str(Path(__file__).with_name("sleeping.yaml"))
 STREAMS = 256
+MANY_STREAMS = f"--concurrency {STREAMS} --output-tokens 24 40"
 TOKENS_PER_AUDIO_S = 25 / 8  # The sleeping talker's rate of speech.
 Report = dict[str, Any]
 
@@ -101,20 +102,19 @@ def alternate(server: Server, omni: Omni, flags: str, rounds: int) -> list[tuple
     return pairs
 
 
-def compare(deploy_config: str, rounds: int, alone: str, together: str) -> None:
-    with serve(deploy_config) as server, Omni(deploy_config=deploy_config) as omni:
-        runs = alternate(server, omni, f"--concurrency 1 {alone}", rounds)
-        pairs = [
-            (1000 * ours["first_audio_s"], 1000 * theirs["first_audio_s"])
-            for http, api in runs
-            for ours, theirs in zip(http["requests"], api["requests"], strict=True)
-        ]
-        print("| Figure | HTTP | Python API | Median of the pairs (quartiles) | Target |")
-        print("|---|---|---|---|---|")
-        row("First audio, ms", pairs, [http - api for http, api in pairs], "ms added", 20)
-        runs = alternate(server, omni, together, rounds)
-        pairs = [(http["audio_s_per_s"], api["audio_s_per_s"]) for http, api in runs]
-        row("Audio s/s", pairs, [100 * (1 - http / api) for http, api in pairs], "% lost", 5)
+def print_overhead(
+    alone: list[tuple[Report, Report]], together: list[tuple[Report, Report]]
+) -> None:
+    print("| Figure | HTTP | Python API | Median of the pairs (quartiles) | Target |")
+    print("|---|---|---|---|---|")
+    pairs = [
+        (1000 * ours["first_audio_s"], 1000 * theirs["first_audio_s"])
+        for http, api in alone
+        for ours, theirs in zip(http["requests"], api["requests"], strict=True)
+    ]
+    row("First audio, ms", pairs, [http - api for http, api in pairs], "ms added", 20)
+    pairs = [(http["audio_s_per_s"], api["audio_s_per_s"]) for http, api in together]
+    row("Audio s/s", pairs, [100 * (1 - http / api) for http, api in pairs], "% lost", 5)
 
 
 def row(
@@ -122,9 +122,10 @@ def row(
 ) -> None:
     http, api = np.median(pairs, axis=0)
     low, middle, high = np.percentile(costs, (25, 50, 75))
+    spread = f"{low:.1f} to {high:.1f}; {len(pairs)} pairs" if len(pairs) > 1 else "one pair"
     print(
-        f"| {name} | {http:.2f} | {api:.2f} | {middle:.1f} {unit} ({low:.1f} to {high:.1f}; "
-        f"{len(pairs)} pairs) | at most {most}: {verdict(middle <= most)} |",
+        f"| {name} | {http:.2f} | {api:.2f} | {middle:.1f} {unit} ({spread}) "
+        f"| at most {most}: {verdict(middle <= most)} |",
         flush=True,
     )
 
@@ -133,66 +134,77 @@ def verdict(met: Any) -> str:
     return "met" if met else "MISSED"
 
 
-def overhead(rounds: int) -> None:
-    alone = "--num-prompts 6 --output-tokens 12 12"
-    compare("vlm_voice", rounds, alone, "--num-prompts 8 --output-tokens 16 32")
-
-
-def sleeping(rounds: int) -> None:
-    alone = "--num-prompts 4 --output-tokens 8 8"
-    compare(SLEEPING, max(1, rounds // 2), alone, "--num-prompts 16 --output-tokens 12 24")
-
-
-def scale(_: int) -> None:
+def print_scaling(by_replicas: dict[int, Report]) -> None:
     print("| Token2Wav replicas | Streams that finished | Audio s/s | First audio, median |")
     print("|---|---|---|---|")
-    rates = []
-    for replicas in (1, 4):
-        with serve(SLEEPING, "--set", f"stage_2_num_replicas={replicas}") as server:
-            report = server.bench(f"--concurrency {STREAMS} --output-tokens 24 40")
+    for replicas, report in by_replicas.items():
         whole = sum(
             abs(request["audio_s"] - request["tokens"] / TOKENS_PER_AUDIO_S) < 1e-6
             for request in report["requests"]
         )
-        rates.append(report["audio_s_per_s"])
         print(
-            f"| {replicas} | {whole} of {STREAMS}: {verdict(whole == STREAMS)} | {rates[-1]:.1f} "
-            f"| {report['first_audio_s']['median']:.2f} s |",
-            flush=True,
+            f"| {replicas} | {whole} of {STREAMS}: {verdict(whole == STREAMS)} "
+            f"| {report['audio_s_per_s']:.1f} | {report['first_audio_s']['median']:.2f} s |"
         )
-    gain = rates[1] / rates[0]
-    print(f"\nFour replicas give {gain:.2f}× one; at least 3.4: {verdict(gain >= 3.4)}")
+    gain = by_replicas[4]["audio_s_per_s"] / by_replicas[1]["audio_s_per_s"]
+    print(f"\nFour replicas give {gain:.2f}× one; at least 3.4: {verdict(gain >= 3.4)}\n")
 
 
-def gateway(_: int) -> None:
+def print_gateway_costs(reports: list[Report]) -> None:
     """Three loads, each heavy in one cost, give three equations."""
-    loads = (
-        "--modalities text --num-prompts 2000 --concurrency 64 --output-tokens 1 1",
-        "--modalities text --concurrency 64 --output-tokens 256 256",
-        "--concurrency 64 --output-tokens 56 56",
-    )
-    with serve(SLEEPING, "--set", "stage_2_num_replicas=4") as server:
-        reports = [server.bench(flags) for flags in loads]
     amounts = [
-        [report["num_requests"]]
-        + [sum(request[key] for request in report["requests"]) for key in ("tokens", "audio_s")]
+        [
+            report["num_requests"],
+            sum(request["tokens"] for request in report["requests"]),
+            sum(math.ceil(round(request["audio_s"], 6)) for request in report["requests"]),
+        ]
         for report in reports
     ]
-    request_s, event_s, audio_s = np.linalg.solve(amounts, [r["gateway_cpu_s"] for r in reports])
-    print("| The gateway's CPU time for | ms |\n|---|---|")
-    print(f"| a request | {1000 * request_s:.3f} |\n| a text event | {1000 * event_s:.3f} |")
-    print(f"| a second of audio, in one chunk | {1000 * audio_s:.3f} |")
-    per_listener = request_s / 10 + TOKENS_PER_AUDIO_S * event_s + audio_s
-    print(f"\nOne core serves {1 / per_listener:.0f} listeners of 10 s replies in real time.")
+    stream_s, event_s, chunk_s = np.linalg.solve(amounts, [r["gateway_cpu_s"] for r in reports])
+    print("\n| The gateway's CPU time for | ms |\n|---|---|")
+    print(f"| a stream's start and end | {1000 * stream_s:.3f} |")
+    print(f"| a text event | {1000 * event_s:.3f} |")
+    print(f"| a chunk of one second of audio | {1000 * chunk_s:.3f} |")
+    per_listener = stream_s / 10 + TOKENS_PER_AUDIO_S * event_s + chunk_s
+    print(
+        f"\nA listener of 10 s replies takes {1000 * per_listener:.2f} ms a second, "
+        f"so one core serves {1 / per_listener:.0f} in real time."
+    )
+
+
+def real(rounds: int) -> None:
+    with serve("vlm_voice") as server, Omni(deploy_config="vlm_voice") as omni:
+        alone = "--concurrency 1 --num-prompts 4 --output-tokens 8 8"
+        together = "--num-prompts 8 --output-tokens 12 24"
+        print_overhead(*(alternate(server, omni, flags, rounds) for flags in (alone, together)))
+
+
+def sleeping(_: int) -> None:
+    with serve(SLEEPING) as server:
+        one = server.bench(MANY_STREAMS)
+    with (
+        serve(SLEEPING, "--set", "stage_2_num_replicas=4") as server,
+        Omni(deploy_config=SLEEPING, stage_2_num_replicas=4) as omni,
+    ):
+        four = server.bench(MANY_STREAMS)
+        print_scaling({1: one, 4: four})
+        # These stages keep steady time, so a few pairs are enough.
+        together = [(four, through_the_api(omni, four))]
+        alone = alternate(server, omni, "--concurrency 1 --num-prompts 4 --output-tokens 4 4", 2)
+        print_overhead(alone, together)
+        text = "--modalities text --concurrency 64"
+        short = server.bench(f"{text} --num-prompts 1000 --output-tokens 1 1")
+        long = server.bench(f"{text} --output-tokens 160 160")
+        print_gateway_costs([short, long, four])
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (overhead, sleeping, scale, gateway)}
+    parts = {part.__name__: part for part in (real, sleeping)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=6, help="pairs of runs in a comparison")
+    parser.add_argument("--rounds", type=int, default=4, help="pairs of runs on real weights")
     args = parser.parse_args()
     for name in args.parts:
         print(f"\n## {name}\n", flush=True)
