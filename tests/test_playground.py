@@ -199,6 +199,29 @@ def test_stop_silences_the_page_and_frees_the_stages(visit, echo):
     assert len(Echo.prompt.messages) == 1
 
 
+def test_each_stage_says_which_of_its_replicas_are_down(visit, echo):
+    real = echo.http.get("/status").json()
+    first, (replica,) = real["stages"][0], real["stages"][0]["replicas"]
+    cases = {
+        "restarting": [{"state": "restarting", "restarts": 2}],
+        "1 of 2 restarting": [{"state": "restarting"}, {"running": 1}],
+        "1 of 3 failed": [{"state": "restarting"}, {"state": "failed"}, {}],
+        "3 waiting": [{"waiting": 3}],
+        "3 running, 1 waiting": [{"running": 1}, {"running": 2, "waiting": 1}],
+    }
+    idle = replica | {"running": 0, "waiting": 0}
+    stages = [first | {"replicas": [idle | own for own in case]} for case in cases.values()]
+    page = visit(echo)
+    page.route("**/status", lambda route: route.fulfill(json=real | {"stages": stages}))
+    ask(page, "hi")
+    expect(page.locator(".stage .state")).to_have_text(list(cases))
+    expect(page.locator(".stage .note").first).to_have_text("cpu · restarting · 2 restarts")
+
+    page.route("**/status", lambda route: route.abort())
+    expect(page.locator("#stages-note")).to_have_text("The server cannot be reached.")
+    expect(page.locator(".stage")).to_have_count(0)
+
+
 def test_markup_stays_text_and_a_refused_turn_can_be_mended(visit, echo):
     page = visit(echo)
     page.get_by_label("Speak the replies").uncheck()
@@ -261,7 +284,10 @@ def test_it_asks_for_the_key_and_fits_a_phone_and_a_text_pipeline(visit):
             page.get_by_label("Key", exact=True).fill(key)
             page.get_by_role("button", name="Connect").click()
         expect(page.get_by_label("Speak the replies")).to_be_disabled()
+        expect(page.get_by_label("Speak the replies")).to_be_hidden()
         ask(page, "x" * 200)
         expect(page.locator(".reply .text")).to_have_text("x" * 200)
-        expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+        page.evaluate(HAND_OVER, ["drop", "clip.wav", "audio/wav"])
+        for name in ("Attach a picture", "Send", "Remove clip.wav"):
+            expect(page.get_by_role("button", name=name)).to_be_in_viewport(ratio=1)
         assert page.evaluate("scroller.scrollWidth <= 320 && document.body.scrollWidth <= 320")

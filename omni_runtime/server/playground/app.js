@@ -172,5 +172,8 @@ byId("key-dialog").querySelector("form").onsubmit = (event) => {
   showError("");
   connect();
 };
-byId("settings").open = matchMedia("(min-width: 800px)").matches;
+// On a narrow screen, open settings would take half of the conversation's room.
+const wide = matchMedia("(min-width: 800px)");
+wide.onchange = () => (byId("settings").open = wide.matches);
+wide.onchange();
 connect();

@@ -5,7 +5,7 @@ import { byId, fromTemplate, setText } from "./dom.js";
 
 const BUSY_POLL_MS = 400;
 const IDLE_POLL_MS = 2000;
-const DOWN = ["restarting", "failed"];
+const DOWN = ["failed", "restarting"]; // The worse first.
 
 let before = null;
 let timer = 0;
@@ -29,14 +29,14 @@ export async function watchStages() {
   timer = setTimeout(watchStages, busy ? BUSY_POLL_MS : IDLE_POLL_MS);
 }
 
-/** Returns whether any stage has work. */
+/** Returns whether any stage is about to change. */
 function render(stages) {
   const now = performance.now() / 1000;
   const items = stages.map((stage, position) => {
     const item = fromTemplate("stage-template");
     const [state, label] = stateOf(stage.replicas);
     item.dataset.state = state;
-    item.querySelector("b").textContent = stage.name;
+    item.querySelector("b").textContent = item.title = stage.name;
     item.querySelector(".state").textContent = label;
     for (const [index, replica] of stage.replicas.entries()) {
       const earlier = before?.stages[position]?.replicas[index];
@@ -47,16 +47,18 @@ function render(stages) {
   });
   before = { stages, time: now };
   byId("stages").replaceChildren(...items);
-  return items.some((item) => item.dataset.state === "busy");
+  return items.some((item) => ["busy", "restarting"].includes(item.dataset.state));
 }
 
 function stateOf(replicas) {
+  const down = DOWN.find((state) => replicas.some((replica) => replica.state === state));
+  if (down) {
+    const affected = replicas.filter((replica) => replica.state === down).length;
+    return [down, affected < replicas.length ? `${affected} of ${replicas.length} ${down}` : down];
+  }
   const total = (key) => replicas.reduce((sum, replica) => sum + replica[key], 0);
-  const states = replicas.map((replica) => replica.state);
-  if (states.every((state) => state === "failed")) return ["failed", "failed"];
-  if (states.every((state) => DOWN.includes(state))) return ["restarting", "restarting"];
-  if (total("waiting")) return ["busy", `${total("running")} running, ${total("waiting")} waiting`];
-  return total("running") ? ["busy", `${total("running")} running`] : ["idle", "idle"];
+  const load = ["running", "waiting"].filter(total).map((key) => `${total(key)} ${key}`);
+  return load.length ? ["busy", load.join(", ")] : ["idle", "idle"];
 }
 
 function replicaRow({ device, state, steps, restarts }, share) {
