@@ -1,6 +1,7 @@
 # One image for the gateway and for every Ray node. This file has not been built.
 #   docker build -f docker/Dockerfile -t omni-runtime:0.1.0 .
 
+# Not the slim image: this one has the C compiler that builds the CPU kernels.
 FROM python:3.11-bookworm AS build
 RUN python -m venv /opt/venv
 COPY . /source
