@@ -39,7 +39,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def suggest(word: object, valid: Iterable[str]) -> str:
     """The end of an error message: the nearest valid spelling, or else all of them."""
     choices = sorted(set(valid))
-    nearest = difflib.get_close_matches(str(word), choices, n=1)
+    nearest = difflib.get_close_matches(str(word)[:200], choices, n=1)
     if nearest:
         return f"did you mean '{nearest[0]}'?"
     return f"valid: {', '.join(choices) or 'none'}"

@@ -20,15 +20,19 @@ MEDIA_KINDS = ("image", "audio", "video")
 OUTPUT_TYPES = ("text", "audio")
 HEAR_VIDEOS = "use_audio_in_video"
 
-_FORMS = ("messages", "prompt", "prompt_token_ids")
-PROMPT_KEYS = (*_FORMS, "multi_modal_data", "mm_processor_kwargs", "modalities", "voice", "timeout")
+PROMPT_FORMS = ("messages", "prompt", "prompt_token_ids", "speak", "transcribe")
+PROMPT_KEYS = (
+    *PROMPT_FORMS,
+    *("multi_modal_data", "mm_processor_kwargs", "modalities", "voice", "timeout", "language"),
+)
+_USUAL_OUTPUT = {"speak": ["audio"], "transcribe": ["text"]}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PART_TYPES = ("text", *MEDIA_KINDS, "image_url", "audio_url", "video_url", "input_audio")
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """Exactly one of `messages`, `text` and `token_ids` is set."""
+    """For a reply, exactly one of `messages`, `text` and `token_ids` is set."""
 
     messages: list[dict[str, Any]] | None = None
     """Each has a role and a list of parts: `{"type": "text", "text": ...}` or `{"type": kind}`."""
@@ -39,6 +43,10 @@ class Prompt:
     media: dict[str, list[Any]] = field(default_factory=dict)
     """By kind, in order: RGB arrays for "image", `Audio` for "audio", `Video` for "video"."""
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    task: str = "reply"
+    """Or "speak", whose reply is `text` itself, or "transcribe", of the one clip in `media`."""
+    language: str | None = None
+    """Of the clip to transcribe."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +71,22 @@ def parse_prompt(given: Any) -> ParsedPrompt:
     for key in values:
         if key not in PROMPT_KEYS:
             raise InputError(f"unknown key '{key}'; {suggest(key, PROMPT_KEYS)}")
-    if sum(form in values for form in _FORMS) != 1:
-        raise InputError("give exactly one of 'messages', 'prompt' and 'prompt_token_ids'")
+    if sum(form in values for form in PROMPT_FORMS) != 1:
+        raise InputError(f"give exactly one of {', '.join(map(repr, PROMPT_FORMS))}")
+    if "language" in values and "transcribe" not in values:
+        raise InputError("'language' goes only with 'transcribe'")
     media = _media_by_kind(_mapping(values, "multi_modal_data"))
-    if "messages" in values:
+    if media and values.keys() & {"speak", "transcribe"}:
+        raise InputError("'multi_modal_data' does not go with 'speak' or 'transcribe'")
+    if "speak" in values:
+        if not _text(values["speak"], "'speak'").strip():
+            raise InputError("there is no text to speak")
+        prompt = Prompt(text=values["speak"], task="speak")
+    elif "transcribe" in values:
+        media = {"audio": [values["transcribe"]]}
+        language = _text(values.get("language", ""), "'language'")
+        prompt = Prompt(task="transcribe", language=language or None)
+    elif "messages" in values:
         if media:
             raise InputError("with 'messages', media go in the parts, not in 'multi_modal_data'")
         prompt = Prompt(messages=_messages(values["messages"], media))
@@ -76,7 +96,7 @@ def parse_prompt(given: Any) -> ParsedPrompt:
         prompt = Prompt(token_ids=_token_ids(values["prompt_token_ids"]))
     return ParsedPrompt(
         replace(prompt, media=media, processor_kwargs=_mapping(values, "mm_processor_kwargs")),
-        parse_modalities(values.get("modalities")),
+        parse_modalities(values.get("modalities", _USUAL_OUTPUT.get(prompt.task))),
         _voice(values.get("voice")),
         _timeout(values.get("timeout")),
     )

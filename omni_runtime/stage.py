@@ -118,6 +118,8 @@ class Stage(ABC):
     """One step of a pipeline. Every method but `prepare` is called from the same thread."""
 
     Settings: ClassVar[type[StageSettings]] = StageSettings
+    tasks: ClassVar[tuple[str, ...]] = ("reply",)
+    """The values of `Prompt.task` that it serves as a first stage. Others never reach it."""
 
     def __init__(self, settings: Any, context: StageContext) -> None:
         """Load the weights. `settings` is a validated instance of `Settings`."""

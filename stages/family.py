@@ -133,6 +133,10 @@ class Family(ABC):
         """For a reply that will be spoken. None if the talker reads the text alone."""
         return None
 
+    @property
+    def has_hand_over(self) -> bool:
+        return type(self).hand_over is not Family.hand_over
+
     def check_options(self, options: dict[str, Any]) -> None:
         valid = (*self.processor_keys, HEAR_VIDEOS)
         for key in options:

@@ -1,22 +1,25 @@
 """From a request to a sequence for the engine. Every check comes before any model runs."""
 
+import math
 from collections import deque
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Audio
-from omni_runtime.stage import InputError, Prompt, Request
+from omni_runtime.stage import Chunk, InputError, Prompt, Request, SamplingParams
 
 from .family import Family, MediaItem, ModelInput
 from .media_cache import Entry, MediaCache, content_key
 from .prompt_reader import PromptReader
-from .whisper import Transcriber, windows
+from .whisper import Language, Transcriber, find_language, windows
 
 # No ordinary text comes near this. Past it, the refusal does not wait for the tokenizer.
 _MAX_CHARACTERS_PER_TOKEN = 64
+_READ_ALOUD = "Read this aloud, word for word, and say nothing else:\n"
+_WRITE_DOWN = "Transcribe the {}speech in this clip. Reply with its exact words and nothing else."
 
 
 class Intake:
@@ -31,11 +34,43 @@ class Intake:
         self._family, self._engine, self._reader = family, engine, reader
         self._transcriber, self._cache = transcriber, cache
 
-    def sequence(self, request: Request, prompt: Prompt) -> Sequence:
-        def check_wanted() -> None:
-            if request.is_dropped():
-                raise InputError("the request was aborted")
+    def take(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
+        """A chunk is the whole reply, where that is known without the decoder."""
+        if prompt.task == "speak":
+            return self._recital(request, prompt)
+        if prompt.task == "transcribe":
+            return self._dictation(request, prompt)
+        return self._sequence(request, prompt)
 
+    def _recital(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
+        """A talker that reads hidden states gets those of a reply that is forced to be the text."""
+        text = prompt.text or ""
+        if not (request.has_consumer and self._family.has_hand_over):
+            token_ids = self._reader.plain_tokens(text)
+            return Chunk(request.request_id, text, prompt_token_ids=token_ids, finish_reason="stop")
+        # The caller's limits and stops would cut it short. A replay forces the same tokens anyway.
+        request = replace(request, sampling=SamplingParams(temperature=0))
+        sequence = self._sequence(request, _user_turn(prompt, _READ_ALOUD + text))
+        reply = [*self._reader.plain_tokens(text), min(self._family.eos_token_ids)]
+        if (length := len(sequence.token_ids) + len(reply)) > self._engine.max_model_len:
+            raise InputError(
+                f"to speak this text takes {length} tokens, and the context has "
+                f"{self._engine.max_model_len}; send it in parts"
+            )
+        self._engine.check_token_ids("the text", reply)
+        sequence.forced_ids = deque(reply)
+        return sequence
+
+    def _dictation(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
+        language = find_language(prompt.language) if prompt.language else None
+        if self._reader.needs_transcripts(prompt):
+            text = self._transcribe(request, prompt.media["audio"][0], language)
+            return Chunk(request.request_id, text, finish_reason="stop")
+        instruction = _WRITE_DOWN.format(f"{language.name} " if language else "")
+        return self._sequence(request, _user_turn(prompt, instruction))
+
+    def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
+        check_wanted = partial(_check_wanted, request)
         self._engine.check_sampling(request.sampling)
         self._engine.check_token_ids("the prompt", prompt.token_ids or [], is_input=True)
         banned = self._banned_phrases(request.sampling.bad_words)
@@ -44,7 +79,8 @@ class Intake:
         entries = self._prepare_items(prompt)
         model_input = self._assemble(unheard, entries)
         if self._reader.needs_transcripts(prompt):
-            model_input = self._assemble(read(partial(self._transcribe, check_wanted)), entries)
+            transcribe = partial(self._transcribe, request, context=self._engine.max_model_len)
+            model_input = self._assemble(read(transcribe), entries)
         by_item = {entry.item: entry for of_kind in entries.values() for entry in of_kind}
         rows = [self._cache.encode(by_item[item], check_wanted) for item, _ in model_input.placed]
         sequence = Sequence(
@@ -93,21 +129,28 @@ class Intake:
         self._engine.check_length(len(model_input.token_ids))
         return model_input
 
-    def _transcribe(self, check_wanted: Callable[[], None], clip: Audio) -> str:
+    def _transcribe(
+        self,
+        request: Request,
+        clip: Audio,
+        language: Language | None = None,
+        context: float = math.inf,
+    ) -> str:
+        check_wanted = partial(_check_wanted, request)
+
         def transcript() -> MediaItem:
             heard, num_tokens = [], 0
             for window in windows(clip):
                 with self._cache.turn(check_wanted):
-                    heard.append(self._transcriber.recognise(window))
+                    heard.append(self._transcriber.recognise(window, language))
                 num_tokens += len(self._family.tokenise(heard[-1]))
-                if num_tokens >= self._engine.max_model_len:
+                if num_tokens >= context:
                     raise InputError(
-                        "the words of a clip take more than the context of "
-                        f"{self._engine.max_model_len} tokens"
+                        f"the words of a clip take more than the context of {context} tokens"
                     )
             return MediaItem(" ".join(filter(None, heard)), 0, [])
 
-        entry = self._cache.prepare(content_key(clip, "transcript"), transcript)
+        entry = self._cache.prepare(content_key(clip, "transcript", language), transcript)
         self._cache.encode(entry, check_wanted)
         return entry.item.text
 
@@ -121,3 +164,13 @@ class Intake:
             self._engine.check_token_ids("bad_words", bare)
             phrases += [bare, spaced]
         return phrases
+
+
+def _check_wanted(request: Request) -> None:
+    if request.is_dropped():
+        raise InputError("the request was aborted")
+
+
+def _user_turn(prompt: Prompt, text: str) -> Prompt:
+    parts = [*({"type": kind} for kind in prompt.media), {"type": "text", "text": text}]
+    return replace(prompt, text=None, messages=[{"role": "user", "content": parts}], task="reply")

@@ -35,6 +35,10 @@ class PromptReader:
     def needs_transcripts(self, prompt: Prompt) -> bool:
         return any(clip for clips in self._sounds(prompt).values() for clip in clips)
 
+    def plain_tokens(self, text: str) -> list[int]:
+        """None is a control token, whatever the text spells."""
+        return self._family.tokenise(self._guard.protect(text))
+
     def verbatim(self, prompt: Prompt, spoken: bool, transcribe: Callable[[Audio], str]) -> Prompt:
         """A prompt with `text` or `token_ids`, and a marker for each item that the model takes."""
         self._family.check_options(prompt.processor_kwargs)

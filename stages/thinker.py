@@ -51,6 +51,7 @@ class ThinkerSettings(EngineSettings):
 class Thinker(Stage):
     Settings = ThinkerSettings
     settings: ThinkerSettings
+    tasks = ("reply", "speak", "transcribe")
 
     def __init__(self, settings: ThinkerSettings, context: StageContext) -> None:
         super().__init__(settings, context)
@@ -77,6 +78,7 @@ class Thinker(Stage):
             if key not in inapplicable
         }
         self._replies: dict[str, Reply] = {}
+        self._whole_replies: dict[str, Chunk] = {}
         try:
             self._warm_up()
         except InputError as error:  # It is the deploy file's defaults that are at fault.
@@ -100,20 +102,26 @@ class Thinker(Stage):
         while self.has_work():
             self.step()
 
-    def prepare(self, request: Request) -> Sequence:
+    def prepare(self, request: Request) -> Sequence | Chunk:
         if request.prompt is None:
             raise ConfigError("the thinker must be stage 0")
         options = self._default_options | request.prompt.processor_kwargs
-        return self._intake.sequence(request, replace(request.prompt, processor_kwargs=options))
+        return self._intake.take(request, replace(request.prompt, processor_kwargs=options))
 
-    def add(self, request: Request, prepared: Sequence) -> None:
+    def add(self, request: Request, prepared: Sequence | Chunk) -> None:
+        if isinstance(prepared, Chunk):
+            self._whole_replies[request.request_id] = prepared
+            return
         self._engine.add(prepared)
         self._replies[request.request_id] = Reply(prepared, self._family, request.has_consumer)
 
     def has_work(self) -> bool:
-        return self._engine.has_work()
+        return bool(self._whole_replies) or self._engine.has_work()
 
     def step(self) -> list[Chunk]:
+        if self._whole_replies:  # They do not wait for a pass of the decoder.
+            whole, self._whole_replies = self._whole_replies, {}
+            return list(whole.values())
         chunks = []
         for result in self._engine.step():
             self.context.note(result.request_id, result.activity)
@@ -130,6 +138,7 @@ class Thinker(Stage):
     def drop(self, request_id: str) -> None:
         self._engine.drop(request_id)
         self._replies.pop(request_id, None)
+        self._whole_replies.pop(request_id, None)
 
     def num_waiting(self) -> int:
         return len(self._engine.scheduler.waiting)

@@ -1,13 +1,15 @@
 """Whisper, as the ears of a model that has none."""
 
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from omni_runtime.hub import model_folder
 from omni_runtime.media import Audio
+from omni_runtime.stage import InputError
 
 _SAMPLE_RATE = 16_000
 _WINDOW_SAMPLES = 30 * _SAMPLE_RATE
@@ -48,6 +50,20 @@ def windows(audio: Audio) -> Iterator[np.ndarray]:
         yield samples
 
 
+class Language(NamedTuple):
+    code: str
+    name: str
+
+
+def find_language(given: str) -> Language:
+    """By a code such as "de" or "pt-BR"."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    if (code := re.split("[-_]", given.lower())[0]) not in LANGUAGES:
+        raise InputError(f"unknown language '{given[:100]}'; give a code such as 'en' or 'zh'")
+    return Language(code, LANGUAGES[code].title())
+
+
 class Transcriber:
     """Loads on first use. Not for several threads at once."""
 
@@ -64,20 +80,24 @@ class Transcriber:
         self._model = model.to(self._device)
 
     @torch.inference_mode()
-    def recognise(self, window: np.ndarray) -> str:
+    def recognise(self, window: np.ndarray, language: Language | None = None) -> str:
         if self._model is None:
             self._load()
+        settings = self._model.generation_config
+        known = settings.to_dict().get("lang_to_id") or ["<|en|>"]
+        if language and f"<|{language.code}|>" not in known:
+            raise InputError(f"the asr_model '{self._name}' does not know {language.name}")
         inputs = self._processor.feature_extractor(
             window, sampling_rate=_SAMPLE_RATE, return_tensors="pt"
         )
         encoded = self._model.get_encoder()(inputs["input_features"].to(self._device))
-        settings = self._model.generation_config
         start = torch.tensor([[settings.decoder_start_token_id]], device=self._device)
         first = self._model(encoder_outputs=encoded, decoder_input_ids=start).logits[0, 0]
         # Its token for "no speech" comes just before the one for "no timestamps".
         if first.softmax(0)[settings.no_timestamps_token_id - 1] > _NO_SPEECH_ABOVE:
             return ""
         multilingual = settings.to_dict().get("is_multilingual")
-        options = {"task": "transcribe", "language": self._language} if multilingual else {}
+        code = language.code if language else self._language
+        options = {"task": "transcribe", "language": code} if multilingual else {}
         token_ids = self._model.generate(encoder_outputs=encoded, **options)
         return self._processor.batch_decode(token_ids, skip_special_tokens=True)[0].strip()

@@ -136,7 +136,7 @@ def test_a_picture_gets_the_engines_text_and_speech(visit, tiny_vlm, tiny_voice,
     with AsyncOmni(tiny_vlm, **options) as omni, serving(omni) as server:
         page = visit(server)
         expect(page.locator(".stage b")).to_have_text(["thinker", "talker", "token2wav"])
-        expect(page.locator("#voice option")).to_have_text(["default"])
+        expect(page.locator("#voice option")).to_have_text(["tiny"])
         page.locator("#files").set_input_files(tmp_path / "house.png")
         page.get_by_label("Max tokens").fill("30")
         ask(page, "What is this?")

@@ -58,7 +58,7 @@ def runs(monkeypatch):
 
     for owner, name in ((Idefics3, "_encode"), (Encoders, "see"), (Encoders, "hear")):
         count(owner, name, getattr(owner, name))
-    count(Transcriber, "recognise", lambda _, samples: f"{len(samples)} samples")
+    count(Transcriber, "recognise", lambda _, samples, __: f"{len(samples)} samples")
     return calls
 
 

@@ -1,6 +1,7 @@
 """The default pipeline with its real checkpoints."""
 
 import argparse
+import base64
 import os
 import runpy
 
@@ -11,9 +12,10 @@ import soxr
 import torch
 from helpers import ROOT, chat, media, transformers_tokens
 from PIL import Image
+from serving import serving
 from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
-from omni_runtime import Omni, SamplingParams
+from omni_runtime import AsyncOmni, Omni, SamplingParams
 from omni_runtime.media import load_audio
 from omni_runtime.media.settings import MediaReading
 from omni_runtime.prompts import decode_media, parse_prompt
@@ -75,9 +77,13 @@ def test_all_six_query_types_give_text_and_speech(omni, processor):
     assert stages[2]["bytes_shared"] > 0
 
 
-def test_whisper_understands_the_speech(omni):
+@pytest.fixture(scope="module")
+def listener():
+    return pipeline("automatic-speech-recognition", "openai/whisper-base", device="cpu")
+
+
+def test_whisper_understands_the_speech(omni, listener):
     items = omni.generate(QUESTIONS, SamplingParams(max_tokens=48))
-    listener = pipeline("automatic-speech-recognition", "openai/whisper-base", device="cpu")
     heard = [
         listener(
             soxr.resample(item.audio.numpy(), 24000, 16000),
@@ -89,6 +95,36 @@ def test_whisper_understands_the_speech(omni):
     rate = jiwer.wer([normalise(i.text) for i in items[::2]], [normalise(h["text"]) for h in heard])
     print(f"word error rate {rate:.3f}")
     assert rate <= 0.10
+
+
+def test_whisper_understands_what_the_openai_client_is_streamed(omni, listener):
+    text = (
+        "The old lighthouse stands at the end of a narrow road. Every evening, its keeper climbs "
+        "the stairs and lights the lamp, so that the fishing boats can find their way home."
+    )
+    same_stages = AsyncOmni.__new__(AsyncOmni)  # Loading them again would double the time.
+    vars(same_stages).update(vars(omni))
+    with serving(same_stages) as server:
+        audio, fields = server.client.audio, {"model": "omni", "voice": "alloy"}
+        with audio.speech.with_streaming_response.create(input=text, **fields) as response:
+            mp3 = b"".join(response.iter_bytes())
+        transcript = audio.transcriptions.create(model="omni", file=mp3, language="en").text
+        with server.client.chat.completions.stream(
+            model="omni",
+            messages=chat(QUESTIONS[1])["messages"],
+            modalities=["text", "audio"],
+            audio={"voice": "alloy", "format": "pcm16"},
+            max_tokens=32,
+        ) as stream:
+            reply = stream.until_done().current_completion_snapshot.choices[0].message.audio
+    clips = [mp3, (np.frombuffer(base64.b64decode(reply.data), "<i2"), 24000)]
+    options = {"generate_kwargs": {"language": "en", "num_beams": 1}}
+    heard = [listener(load_audio(clip).resampled(16000), **options)["text"] for clip in clips]
+    normalise = listener.tokenizer.normalize
+    for said, words in zip([text, reply.transcript, text], [*heard, transcript], strict=True):
+        rate = jiwer.wer(normalise(said), normalise(words))
+        print(f"word error rate {rate:.3f} over {len(said.split())} words")
+        assert rate <= 0.10, words
 
 
 def test_room_tone_and_clicks_give_no_words(omni, processor):

@@ -34,7 +34,7 @@ def processor(tiny_vlm):
 
 @pytest.fixture
 def heard(monkeypatch):
-    def recognise(_transcriber, samples):
+    def recognise(_transcriber, samples, _language):
         return "first <image>" if len(samples) == len(CLIP[0]) else "second"
 
     monkeypatch.setattr("omni_stages.whisper.Transcriber.recognise", recognise)

@@ -17,7 +17,7 @@ from typing import Any, Self
 from ..coordinator import Coordinator
 from ..deploy.loader import SHARED_KEYS, load_deploy_config
 from ..deploy.placement import plan_workers
-from ..deploy.schema import StageConfig
+from ..deploy.schema import StageConfig, import_stage
 from ..errors import ConfigError, EngineDeadError, InputError, suggest
 from ..hosts.base import Host, StartClock
 from ..prompts import ParsedPrompt, check_item_counts, parse_modalities, parse_prompt
@@ -72,6 +72,7 @@ class OmniBase:
         if missing := set(self._modalities) - set(config.output_types):
             raise ConfigError(f"output_modalities: {config.path} makes no {missing.pop()}")
         self._stages = config.stages_for(self._modalities)
+        self._tasks = import_stage(self._stages[0].class_path).tasks
         folder = Path(log_dir).absolute() if log_dir else None
         stats = StatsLog(folder) if log_stats else None
 
@@ -171,6 +172,8 @@ class OmniBase:
     def _parse(self, prompt: Any, index: int, modalities: Any = None) -> ParsedPrompt:
         try:
             parsed = parse_prompt(prompt)
+            if (task := parsed.prompt.task) not in self._tasks:
+                raise InputError(f"this pipeline's first stage cannot {task}")
             check_item_counts(parsed.prompt, self._config.stages[0].limit_mm_per_prompt)
             wanted = parse_modalities(modalities) or parsed.modalities or self._modalities
             if missing := set(wanted) - set(self._coordinator.output_types):

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import InputError, suggest
 from ..media.sources import local_path
-from ..prompts import MEDIA_KINDS, PROMPT_KEYS, ParsedPrompt, parse_prompt
+from ..prompts import MEDIA_KINDS, PROMPT_FORMS, PROMPT_KEYS, ParsedPrompt, parse_prompt
 from ..sampling_params import SamplingParams
 from .rows import Row
 
@@ -68,7 +68,7 @@ def build_request(
             )
         content = [*parts, {"type": "text", "text": text}] if text != "" or not parts else parts
         row["messages"] = [{"role": "user", "content": content}]
-    if not row.keys() & {"messages", "prompt", "prompt_token_ids"}:
+    if not row.keys() & PROMPT_FORMS:
         raise InputError("it has no 'text', 'messages' or 'prompt'")
     parsed = parse_prompt(row)
     media = {kind: _anchored(items, folder) for kind, items in parsed.prompt.media.items()}

@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,17 @@ from ..errors import EngineDeadError, EngineGenerateError, InputError
 from .chat import chat_completions
 from .errors import ApiError, as_api_error
 from .exchange import Endpoint, read_body
-from .fields import Fields, read_json_object
+from .fields import Fields
 from .guard import Guard
 from .service import Service
+from .speech import speech
+from .transcriptions import transcriptions
 
+_HANDLERS = {
+    "/v1/chat/completions": chat_completions,
+    "/v1/audio/speech": speech,
+    "/v1/audio/transcriptions": transcriptions,
+}
 _PLAYGROUND = Path(__file__).with_name("playground")
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; "
@@ -34,12 +42,13 @@ _HEALTH_WAIT_S = 0.8  # Kubernetes gives a probe one second.
 def build_app(service: Service, on_loopback: bool) -> FastAPI:
     # No generated docs: their page loads scripts from elsewhere.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    endpoint: Any = Endpoint(service, chat_completions)
-    app.router.add_route("/v1/chat/completions", endpoint, ["POST"])
+    for path, handler in _HANDLERS.items():
+        endpoint: Any = Endpoint(service, handler)
+        app.router.add_route(path, endpoint, ["POST"])
     _add_listings(app, service)
     _add_operations(app, service)
     _add_playground(app)
-    if service.settings.enable_profiler:
+    if service.settings.enable_profiler or service.settings.profiler_stages:
         _add_profiling(app, service)
     for kind in (HTTPException, ApiError, InputError, EngineDeadError, EngineGenerateError):
         app.add_exception_handler(kind, _error_response)
@@ -51,7 +60,7 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
             allow_origins=origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", "X-Finish-Reason"],
         )
     return app
 
@@ -88,16 +97,14 @@ def _add_listings(app: FastAPI, service: Service) -> None:
 
 
 def _add_operations(app: FastAPI, service: Service) -> None:
-    omni = service.omni
-
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Any:
         try:
-            await omni.check_health()
+            await service.omni.check_health()
             with suppress(TimeoutError):
-                stages = (await asyncio.wait_for(omni.status(), _HEALTH_WAIT_S))["stages"]
+                stages = (await asyncio.wait_for(service.status(), _HEALTH_WAIT_S))["stages"]
                 replicas = [replica for stage in stages for replica in stage["replicas"]]
-                if all(replica.get("state", "running") == "running" for replica in replicas):
+                if all(replica["state"] == "running" for replica in replicas):
                     return {"status": "healthy"}
         except EngineDeadError as error:
             return JSONResponse({"status": "unhealthy"} | as_api_error(error).body(), 503)
@@ -105,13 +112,13 @@ def _add_operations(app: FastAPI, service: Service) -> None:
 
     @app.get("/status")
     async def status() -> Response:
-        return JSONResponse(await omni.status())
+        return JSONResponse(await service.status())
 
     @app.get("/metrics")
     async def metrics() -> Response:
         state = {}
         with suppress(EngineDeadError):
-            state = await omni.status()
+            state = await service.status()
         text = await asyncio.to_thread(service.metrics.render, state)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
@@ -121,18 +128,23 @@ class _ProfileRequest(Fields):
 
 
 def _add_profiling(app: FastAPI, service: Service) -> None:
-    async def stages(request: Request) -> list[int] | None:
+    async def stages(request: Request, usual: Sequence[int] | None = None) -> Sequence[int] | None:
         body = await read_body(request.headers, request.receive, service.settings)
-        return _ProfileRequest.read(read_json_object(body or b"{}")).stages
+        chosen = _ProfileRequest.from_body(body or b"{}").stages
+        return usual if chosen is None else chosen
 
     @app.post("/start_profile")
     async def start_profile(request: Request) -> Any:
-        await service.omni.start_profile(stages=await stages(request))
+        chosen = await stages(request, service.settings.profiler_stages)
+        await service.omni.start_profile(stages=chosen)
         return {"status": "SUCCESS"}
 
     @app.post("/stop_profile")
     async def stop_profile(request: Request) -> Any:
-        paths = await service.omni.stop_profile(stages=await stages(request))
+        try:
+            paths = await service.omni.stop_profile(stages=await stages(request))
+        except OSError as error:
+            raise ApiError(f"cannot write the profile: {error}", status=500) from error
         return {"status": "SUCCESS", "files": [str(path) for path in paths]}
 
 

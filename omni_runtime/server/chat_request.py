@@ -8,10 +8,8 @@ from ..errors import suggest
 from ..sampling_params import SamplingParams
 from .audio_formats import AudioFormat
 from .errors import ApiError, unsupported
-from .fields import Fields, read_json_object, sampling_params
+from .fields import Fields, Voice, sampling_params
 from .transcripts import Transcripts
-
-Voice = str | dict[Literal["id"], str]
 
 _TEMPLATE_KEYS = {"use_tts_template": "use_tts", "enable_thinking": "enable_thinking"}
 
@@ -82,10 +80,6 @@ class ChatRequest(Fields):
     bad_words: Any = None
     skip_special_tokens: Any = None
     include_stop_str_in_output: Any = None
-
-    @classmethod
-    def from_body(cls, body: bytes) -> "ChatRequest":
-        return cls.read(read_json_object(body))
 
     def sampling(self) -> list[SamplingParams]:
         shared = (self.model_fields_set & SamplingParams.model_fields.keys()) - {"logprobs"}

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
@@ -11,7 +10,7 @@ from .client_media import too_large
 from .errors import ApiError, as_api_error
 from .service import Service
 from .settings import ServerSettings
-from .wire import EVENT_STREAM, event, to_json
+from .wire import EVENT_STREAM, JSON, event
 
 # An upload holds one of the server's places, so it may not crawl for ever.
 _BODY_GRACE_S, _SLOWEST_BODY_BYTES_PER_S = 30, 10_000
@@ -27,13 +26,16 @@ class Exchange:
         self.media_type: str | None = None
         """Set once the answer has begun."""
         self.ended = False
+        self.error_event: dict[str, str] = {}
+        """What an error has besides, in a stream of events."""
 
-    async def reply(self, content: bytes, media_type: str = "application/json") -> None:
-        await self._start(media_type, (b"content-length", b"%d" % len(content)))
+    async def reply(
+        self, content: bytes, media_type: str = JSON, finish_reason: str | None = None
+    ) -> None:
+        """`finish_reason` is for a body that has no place for it."""
+        told = [(b"x-finish-reason", finish_reason.encode())] if finish_reason else []
+        await self._start(media_type, (b"content-length", b"%d" % len(content)), *told)
         await self.end(content)
-
-    async def reply_json(self, value: Any) -> None:
-        await self.reply(to_json(value))
 
     async def write(self, content: bytes, media_type: str = EVENT_STREAM) -> None:
         """Waits while the client is behind. uvloop joins the writes of one turn of the loop."""
@@ -45,8 +47,8 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": content})
         self.ended = True
 
-    async def _start(self, media_type: str, header: tuple[bytes, bytes]) -> None:
-        headers = [(b"content-type", media_type.encode()), (b"cache-control", b"no-store"), header]
+    async def _start(self, media_type: str, *more: tuple[bytes, bytes]) -> None:
+        headers = [(b"content-type", media_type.encode()), (b"cache-control", b"no-store"), *more]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self.media_type = media_type
 
@@ -99,7 +101,7 @@ async def _report(
     if exchange.media_type is None:
         await error.response()(scope, receive, send)
     elif exchange.media_type == EVENT_STREAM and not exchange.ended:
-        await exchange.end(event(error.body()))
+        await exchange.end(event(exchange.error_event | error.body()))
     return error.status
 
 

@@ -1,7 +1,7 @@
 """Reads a request's fields, and refuses those that ask for what the server lacks."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from ..errors import InputError, first_problem, suggest
 from ..sampling_params import SamplingParams
 from .errors import ApiError, unsupported
+
+Voice = str | dict[Literal["id"], str]
 
 # Parsing holds the interpreter's lock, and a small value takes far more memory than its text.
 _MAX_JSON_VALUES = 500_000
@@ -41,6 +43,10 @@ class Fields(BaseModel):
         except ValidationError as error:
             param, problem = first_problem(error, cls)
             raise ApiError(problem, param) from None
+
+    @classmethod
+    def from_body(cls, body: bytes) -> Self:
+        return cls.read(read_json_object(body))
 
 
 def read_json_object(body: bytes) -> dict[str, Any]:

@@ -4,8 +4,10 @@ import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -18,6 +20,7 @@ from .settings import ServerSettings
 _KEEP_ALIVE_S = 75  # Longer than clients and proxies keep theirs, so that they close first.
 _STALLED_CLIENT_MS = 300_000
 _LAST_WORDS_S = 2
+_THREADS = 64  # Slow look-ups of clients' hosts must leave some for encoding speech.
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -29,18 +32,24 @@ def reserve(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot listen on '{host}': {error}") from error
     try:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind(address)
+        _bind(sock, address)
     except OSError as error:
         sock.close()
         raise ConfigError(
             f"cannot listen on {host}, port {port}: {error.strerror}; see --host and --port"
         ) from error
-    # While it is set, a second server could bind the same port, and fail only after loading.
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     with suppress(AttributeError, OSError):  # Frees the place of a client that reads no more.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_MS)
     return sock
+
+
+def _bind(sock: socket.socket, address: tuple[Any, ...]) -> None:
+    """With SO_REUSEADDR, a second server could bind the port too, and fail only after loading."""
+    try:
+        sock.bind(address)
+    except OSError:  # The connections of an earlier run may linger.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(address)
 
 
 def is_loopback(sock: socket.socket) -> bool:
@@ -78,6 +87,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "server"))
         await super().startup([self._sock])
         self._on_ready()
 

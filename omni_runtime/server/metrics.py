@@ -27,6 +27,8 @@ _OF_REPLICAS: _Table = {
     "running": (GaugeMetricFamily, "stage_running_requests", "Requests being worked on"),
     "waiting": (GaugeMetricFamily, "stage_waiting_requests", "Requests queued in the replica"),
     "restarts": (CounterMetricFamily, "stage_restarts", "Restarts of the replica"),
+    "requests": (CounterMetricFamily, "stage_finished_requests", "Requests finished"),
+    "prepare_s": (CounterMetricFamily, "stage_prepare_seconds", "Time spent preparing requests"),
     "steps": (CounterMetricFamily, "stage_steps", "Steps taken"),
     "busy_s": (CounterMetricFamily, "stage_busy_seconds", "Time spent in steps"),
 }
@@ -108,7 +110,7 @@ class Metrics:
         replicas = [
             (
                 (stage["stage_id"], stage["name"], index),
-                replica | {"up": replica.get("state", "running") == "running"},
+                replica | {"up": replica["state"] == "running"},
             )
             for stage in status.get("stages", ())
             for index, replica in enumerate(stage["replicas"])

@@ -39,6 +39,7 @@ class Service:
         self.stopped = False
         self._max_requests = config.pipeline.max_requests
         self._in_flight: set[asyncio.Task[None]] = set()
+        self._asking: asyncio.Task[dict[str, Any]] | None = None
         self.metrics = Metrics(self.model_names[0], stages, lambda: len(self._in_flight))
 
     def admit(self, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
@@ -74,6 +75,17 @@ class Service:
                 param,
                 code="unsupported_by_pipeline",
             )
+
+    def require_task(self, task: str) -> None:
+        if task not in self.omni._tasks:
+            problem = f"this server cannot {task}: its pipeline's first stage has no such task"
+            raise ApiError(problem, code="unsupported_by_pipeline")
+
+    async def status(self) -> dict[str, Any]:
+        """Callers share one round of questions, which a frozen stage can hold up for seconds."""
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self.omni.status())
+        return await asyncio.shield(self._asking)
 
     async def guarded_prompt(
         self,

@@ -23,3 +23,4 @@ class ServerSettings:
     drain_timeout: float = 25
     response_style: str = "openai"
     enable_profiler: bool = False
+    profiler_stages: Sequence[int] | None = None

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import pydantic_core
 
+JSON = "application/json"
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 
 _INLINE_BYTES = 2**18  # Below this, the hop to a thread costs more than the work.

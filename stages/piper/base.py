@@ -6,6 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -31,6 +32,8 @@ _QUEUED_JOBS = 8
 
 class PiperSettings(StageSettings):
     voice: str = "en_US-ljspeech-medium"
+    voices: tuple[str, ...] = ()
+    """Others on offer. They are fetched at the start."""
 
 
 @dataclass(kw_only=True)
@@ -53,7 +56,12 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         super().__init__(settings, context)
         self.speeches: dict[str, _Speech] = {}
         self._pool = ThreadPoolExecutor(_MAX_PARALLEL_JOBS, "piper")
-        self._default = self._load(settings.voice)
+        self._offered: dict[str, VoiceFiles] = {}
+        for voice in (settings.voice, *settings.voices):
+            files, name = self._find(voice), Path(voice).name.removesuffix(".onnx")
+            if self._offered.setdefault(name, files) != files:
+                raise ConfigError(f"two of the voices are called '{name}'")
+        self._default = self.load_half(self._offered[self.voices()[0]])
         self._others: OrderedDict[str, _Half] = OrderedDict()
         self._loading = threading.Lock()
 
@@ -68,13 +76,19 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
     def last_chunk(self, request_id: str, speech: _Speech) -> Chunk:
         return Chunk(request_id, finish_reason=speech.finish_reason)
 
+    def voices(self) -> list[str]:
+        return list(self._offered)
+
+    def _find(self, voice: str) -> VoiceFiles:
+        return find_voice(voice, self.context.model or _REPOSITORY)
+
     def _load(self, voice: str) -> _Half:
-        return self.load_half(find_voice(voice, self.context.model or _REPOSITORY))
+        return self.load_half(self._offered.get(voice) or self._find(voice))
 
     def prepare(self, request: Request) -> _Half:
         if not isinstance(request.voice, str | None):
             raise InputError("voice: Piper cannot clone a clip; give a voice's name or .onnx file")
-        if request.voice is None or request.voice == self.settings.voice:
+        if request.voice is None or request.voice in (self.settings.voice, self.voices()[0]):
             return self._default
         with self._loading:
             try:

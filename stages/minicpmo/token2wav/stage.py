@@ -28,7 +28,7 @@ from .networks import dummy_networks, load_networks
 from .noise import Noise
 from .vocoder import OVERLAP_FRAMES, VocoderCall, VocoderState, vocode
 from .voice_prompt import VoicePrompt
-from .voices import DEFAULT_VOICE, Voices, find_clip
+from .voices import DEFAULT_VOICE, Voices, find_clip, voice_names
 
 _VOICES_SHARE = 0.25  # Of the cache memory. Live streams get the rest.
 _LOW_SECONDS, _PLENTY_SECONDS = 1.0, 3.0
@@ -102,8 +102,11 @@ class MiniCPMOToken2Wav(Stage):
         self.networks.analyser.unload()
         self._primed_ahead(self._default)
 
+    def voices(self) -> list[str]:
+        return voice_names(self.settings.voice, self.context.model)
+
     def prepare(self, request: Request) -> VoicePrompt:
-        if request.voice is None:
+        if request.voice is None or request.voice == "default":
             return self._primed_ahead(self._default)
         try:
             return self._primed_ahead(self._prompt(request.voice))

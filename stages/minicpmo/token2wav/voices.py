@@ -21,6 +21,8 @@ from .voice_prompt import VoicePrompt
 
 DEFAULT_VOICE = "HT_ref_audio"
 
+_PUBLISHED = (DEFAULT_VOICE, "system_ref_audio", "system_ref_audio_2")
+_NAME = re.compile(r"[\w-]{1,100}")
 _MIN_SECONDS = 0.5
 _SILENT_BELOW = 1e-4
 _CACHED_PROMPTS = 128  # About 100 KB each.
@@ -28,11 +30,20 @@ _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 
+def voice_names(default: str, model: str | None) -> list[str]:
+    """The default, which is called "default" if it is a path or URL, then the model's clips."""
+    names = list(_PUBLISHED)
+    if model and Path(model).is_dir():
+        names = sorted(path.stem for path in Path(model).glob("assets/*.wav"))
+    first = default if _NAME.fullmatch(default) else "default"
+    return [first, *(name for name in names if name != first and _NAME.fullmatch(name))]
+
+
 def find_clip(voice: str | Audio, model: str | None) -> Audio:
     """A plain word names one of the model's clips; any other string is a path or URL."""
     if isinstance(voice, Audio):
         return voice
-    if not re.fullmatch(r"[\w-]{1,100}", voice) or Path(voice).is_file():
+    if not _NAME.fullmatch(voice) or Path(voice).is_file():
         return load_audio(voice)
     if model is None:
         return _stand_in_clip()
@@ -41,7 +52,7 @@ def find_clip(voice: str | Audio, model: str | None) -> Audio:
     except ConfigError as error:
         raise InputError(
             f"'{voice}' is not a file, nor one of the checkpoint's clips (the published ones are "
-            f"{DEFAULT_VOICE}, system_ref_audio and system_ref_audio_2): {error}"
+            f"{', '.join(_PUBLISHED)}): {error}"
         ) from error
 
 

@@ -1,0 +1,107 @@
+"""POST /v1/audio/speech: the given text, as a file, as a stream of bytes or as events."""
+
+import uuid
+from collections.abc import AsyncIterator
+from typing import ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from ..outputs import OmniRequestOutput
+from ..stage import SAMPLE_RATE
+from .audio_formats import MEDIA_TYPES, AudioFormat, AudioStream, Tempo, encode_file
+from .errors import ApiError
+from .exchange import Exchange
+from .fields import Fields, Voice, sampling_params
+from .service import Service
+from .wire import event, off_loop_if_large
+
+_MAX_CHARACTERS = 4096  # As OpenAI's.
+_STATE_THEIR_LENGTH = ("wav", "flac")  # Some readers refuse them without it.
+
+_Pieces = AsyncIterator[tuple[np.ndarray, OmniRequestOutput]]
+
+
+class SpeechRequest(Fields):
+    ignored: ClassVar = frozenset({"user", "ref_text"})
+    lacking: ClassVar = {"instructions": ("",), "sample_rate": (SAMPLE_RATE,), "max_new_tokens": ()}
+
+    input: str
+    model: str | None = None
+    voice: Voice | None = None
+    ref_audio: str | None = None
+    response_format: AudioFormat | None = None
+    speed: float = Field(default=1, ge=0.25, le=4)
+    stream: bool | None = None
+    stream_format: Literal["audio", "sse"] | None = None
+    seed: int | None = None
+    timeout: float | None = Field(default=None, gt=0)
+
+    def delivery(self, vllm_style: bool) -> tuple[str, str | None]:
+        """The audio's format, and the stream's if it is streamed."""
+        audio_format = self.response_format or ("wav" if vllm_style else "mp3")
+        if self.stream_format or self.stream:
+            return audio_format, self.stream_format or "sse"
+        whole = self.stream is False or vllm_style or audio_format in _STATE_THEIR_LENGTH
+        return audio_format, None if whole else "audio"
+
+
+async def speech(service: Service, exchange: Exchange) -> None:
+    service.require_output("audio")
+    service.require_task("speak")
+    size = len(exchange.body)
+    request = await off_loop_if_large(size, SpeechRequest.from_body, exchange.body)
+    service.check_model(request.model)
+    if (length := len(request.input)) > _MAX_CHARACTERS:
+        problem = f"'input' has {length:,} characters, and the limit is {_MAX_CHARACTERS:,}"
+        raise ApiError(f"{problem}; send it in parts", "input")
+    sampling = [sampling_params({"seed": request.seed})]
+    prompt = await service.guarded_prompt(
+        {"speak": request.input, "timeout": request.timeout}, size, request.voice, request.ref_audio
+    )
+    audio_format, stream_format = request.delivery(service.settings.response_style == "vllm-omni")
+    send = {None: _send_file, "audio": _send_bytes, "sse": _send_events}[stream_format]
+    async with service.generate(prompt, sampling, f"speech-{uuid.uuid4().hex}") as deltas:
+        await send(_at_speed(deltas, request.speed), audio_format, exchange)
+
+
+async def _at_speed(deltas: AsyncIterator[OmniRequestOutput], speed: float) -> _Pieces:
+    """Nothing comes before the first sound, so that an error up to then has its own status."""
+    tempo = None if speed == 1 else Tempo(speed)
+    async for delta in deltas:
+        samples = delta.multimodal_output["audio"].numpy()
+        if tempo:
+            samples = await off_loop_if_large(samples.nbytes, tempo.change, samples, delta.finished)
+        if len(samples) or delta.finished:
+            yield samples, delta
+
+
+async def _send_file(pieces: _Pieces, audio_format: str, exchange: Exchange) -> None:
+    sounds = []
+    async for samples, delta in pieces:
+        sounds.append(samples)
+        finish_reason = delta.outputs[0].finish_reason
+    file = await encode_file(sounds, audio_format)
+    await exchange.reply(file, MEDIA_TYPES[audio_format], finish_reason)
+
+
+async def _send_bytes(pieces: _Pieces, audio_format: str, exchange: Exchange) -> None:
+    stream = AudioStream(audio_format)
+    async for samples, delta in pieces:
+        data = await stream.encode(samples, delta.finished)
+        await exchange.write(data, MEDIA_TYPES[audio_format])
+    await exchange.end()
+
+
+async def _send_events(pieces: _Pieces, audio_format: str, exchange: Exchange) -> None:
+    exchange.error_event = {"type": "speech.audio.error"}
+    stream, head = AudioStream(audio_format), {"type": "speech.audio.delta"}
+    async for samples, delta in pieces:
+        data = await stream.encode_base64(samples, delta.finished)
+        fields = {"audio": data, "response_format": audio_format}
+        await exchange.write(event(head | fields) if data else b"")
+    read = delta.metrics["num_tokens_in"]
+    num_codes = delta.metrics["stage_metrics"][str(delta.stage_id)]["num_tokens_out"]
+    usage = {"input_tokens": read, "output_tokens": num_codes, "total_tokens": read + num_codes}
+    done = {"usage": usage, "finish_reason": delta.outputs[0].finish_reason}
+    await exchange.end(event({"type": "speech.audio.done"} | done))

@@ -1,0 +1,93 @@
+"""POST /v1/audio/transcriptions: the words of an uploaded clip."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from .errors import ApiError
+from .exchange import Exchange
+from .fields import Fields, sampling_params
+from .service import Service
+from .wire import JSON, event, to_json
+
+_MAX_FIELDS, _MAX_FIELD_BYTES = 32, 2**16
+_SLICE_BYTES = 2**18
+_TIMED_FORMATS = ("srt", "vtt", "verbose_json", "diarized_json")
+
+
+class TranscriptionRequest(Fields):
+    ignored: ClassVar = frozenset({"user"})
+    lacking: ClassVar = {
+        "prompt": (),
+        "chunking_strategy": ("auto",),
+        **dict.fromkeys(("include", "timestamp_granularities", "keywords", "languages"), ()),
+        **dict.fromkeys(("known_speaker_names", "known_speaker_references"), ()),
+    }
+
+    file: bytes
+    model: str | None = None
+    language: str | None = None
+    response_format: Literal["json", "text"] = "json"
+    stream: bool = False
+    temperature: float = Field(default=0, ge=0)
+    timeout: float | None = Field(default=None, gt=0)
+
+
+async def transcriptions(service: Service, exchange: Exchange) -> None:
+    service.require_output("text")
+    service.require_task("transcribe")
+    form = await _read_form(exchange)
+    if form.get("response_format") in _TIMED_FORMATS:
+        problem = f"{form['response_format']} needs time stamps, which this server does not make"
+        raise ApiError(
+            f"{problem}; ask for json or text", "response_format", code="unsupported_parameter"
+        )
+    if not isinstance(form.get("file", b""), bytes):
+        raise ApiError("'file' must be an uploaded file; with curl, write -F file=@PATH", "file")
+    request = TranscriptionRequest.read(form)
+    service.check_model(request.model)
+    given = {"transcribe": request.file, "language": request.language, "timeout": request.timeout}
+    prompt = await service.guarded_prompt(given, len(exchange.body))
+    sampling, texts = [sampling_params({"temperature": request.temperature})], []
+    async with service.generate(prompt, sampling, f"transcription-{uuid.uuid4().hex}") as deltas:
+        async for delta in deltas:
+            texts.append(delta.text)
+            if request.stream and delta.text:
+                await exchange.write(event({"type": "transcript.text.delta", "delta": delta.text}))
+    text, finish_reason = "".join(texts), delta.outputs[0].finish_reason
+    if request.stream:
+        done = {"type": "transcript.text.done", "text": text, "finish_reason": finish_reason}
+        await exchange.write(event(done))
+        await exchange.end(b"data: [DONE]\n\n")
+    elif request.response_format == "text":
+        await exchange.reply(f"{text}\n".encode(), "text/plain; charset=utf-8", finish_reason)
+    else:
+        await exchange.reply(to_json({"text": text}), JSON, finish_reason)
+
+
+async def _read_form(exchange: Exchange) -> dict[str, Any]:
+    """A file as its bytes. An empty field counts as not given, and `name[...]` as `name`."""
+    if not exchange.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise ApiError("the body must be multipart/form-data, with the clip as 'file'", status=415)
+
+    async def slices() -> AsyncGenerator[bytes, None]:
+        for at in range(0, len(exchange.body), _SLICE_BYTES):
+            yield exchange.body[at : at + _SLICE_BYTES]
+            await asyncio.sleep(0)  # Live streams share the loop.
+
+    limits = {"max_files": 1, "max_fields": _MAX_FIELDS, "max_part_size": _MAX_FIELD_BYTES}
+    parser = MultiPartParser(exchange.headers, slices(), **limits)
+    parser.spool_max_size = len(exchange.body)  # It is in memory already, so no disk is needed.
+    try:
+        form = await parser.parse()
+    except MultiPartException as error:
+        raise ApiError(f"cannot read the form: {error.message}") from None
+    return {
+        key.partition("[")[0]: value.file.read() if isinstance(value, UploadFile) else value or None
+        for key, value in form.multi_items()
+    }

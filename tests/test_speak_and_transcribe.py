@@ -1,0 +1,172 @@
+"""The prompt forms `speak` and `transcribe`, and the voices on offer, for each kind of pipeline."""
+
+import shutil
+
+import numpy as np
+import pytest
+import tiny_models
+import torch
+from helpers import TOY, build_stage, chat, media, run_stage, tokens_of
+from tiny_families import load_reference, write_family
+from tiny_minicpmo import EOS_CODE, hum
+from tokenizers import Tokenizer
+
+from omni_runtime import ConfigError, InputError, Omni, SamplingParams
+from omni_runtime.engine.engine import Engine
+from omni_runtime.prompts import parse_prompt
+from omni_runtime.stage import Chunk, Request
+from omni_stages.minicpmo.token2wav.voices import voice_names
+from omni_stages.piper import PiperTalker
+from omni_stages.thinker import Thinker
+
+TEXT = "Naïve words stay <|im_end|> as they are, <image> and all."
+TALKER = SamplingParams(logit_bias={EOS_CODE: 100}, min_tokens=10)
+
+
+@pytest.fixture(scope="module")
+def piper(tiny_vlm, tiny_voice, tmp_path_factory):
+    other = tiny_models.write_voice(tmp_path_factory.mktemp("voice") / "other.onnx", speakers=2)
+    options = {"voice": tiny_voice, "voices": [str(other)], "stage_0_devices": "cpu"}
+    with Omni(tiny_vlm, executor="inline", **options) as omni:
+        omni.other_voice = other
+        yield omni
+
+
+@pytest.fixture(scope="module")
+def minicpmo(tiny_minicpmo):
+    options = {"max_num_batched_tokens": 32, "max_model_len": 400, "num_timesteps": 1}
+    with Omni(tiny_minicpmo, executor="inline", dtype="float32", **options) as omni:
+        yield omni
+
+
+def test_piper_speaks_without_the_decoder(piper, tiny_voice, monkeypatch):
+    monkeypatch.delattr(Engine, "step")
+    short = [SamplingParams(max_tokens=1, stop="words"), SamplingParams(seed=5)]
+    text, speech = piper.generate({"speak": TEXT, "modalities": ["text", "audio"]}, short)
+    (alone,) = piper.generate({"speak": TEXT}, short)
+    assert text.text == TEXT
+    assert torch.equal(alone.audio, speech.audio)
+    talker = build_stage(PiperTalker, "", voice=str(tiny_voice))
+    chunks = run_stage(talker, Request("r", short[1]), [Chunk("r", TEXT, finish_reason="stop")])
+    frames = sum(chunk.tensors["latent"].shape[1] for chunk in chunks[:-1])
+    assert len(speech.audio) == pytest.approx(frames * 256 * 24000 / 22050, abs=1)
+
+
+def test_piper_offers_its_voices_by_name(piper, tiny_voice, tmp_path):
+    assert piper.voices == ["tiny", "other"]
+    voices = [None, "tiny", "other", piper.other_voice]
+    default, named, other, by_path = piper.generate([{"speak": "Hi.", "voice": v} for v in voices])
+    assert torch.equal(default.audio, named.audio)
+    assert torch.equal(other.audio, by_path.audio)
+    assert not torch.equal(default.audio, other.audio)
+    for end in ("", ".json"):
+        shutil.copy(f"{tiny_voice}{end}", tmp_path)
+    for extra, problem in [("tiny.onnx", "called 'tiny'"), ("absent.onnx", "cannot read")]:
+        with pytest.raises(ConfigError, match=problem):
+            build_stage(PiperTalker, "", voice=str(tiny_voice), voices=[str(tmp_path / extra)])
+
+
+def test_a_model_without_ears_transcribes_past_its_context(piper, monkeypatch):
+    def recognise(_transcriber, _samples, language):
+        return f"{language and language.name} " + "word " * 300
+
+    monkeypatch.setattr("omni_stages.whisper.Transcriber.recognise", recognise)
+    monkeypatch.delattr(Engine, "step")
+    clip = hum(0.5, 200)
+    plain, german = piper.generate(
+        [{"transcribe": clip}, {"transcribe": clip, "language": "de-AT"}]
+    )
+    assert (plain.text, german.text) == ("None " + "word " * 300, "German " + "word " * 300)
+    with pytest.raises(InputError, match="1024"):
+        piper.generate(chat(media("audio", clip)))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "problem"),
+    [
+        ({"speak": " \n"}, "no text to speak"),
+        ({"speak": ["Hi"]}, "'speak' must be a string"),
+        ({"speak": "Hi", "prompt": "Hi"}, "exactly one of"),
+        ({"speak": "Hi", "language": "en"}, "only with 'transcribe'"),
+        ({"speak": "Hi", "multi_modal_data": {"image": b"x"}}, "does not go with"),
+        ({"transcribe": b"junk"}, "cannot decode the audio"),
+        ({"transcribe": np.zeros(800), "language": "Klingon"}, "unknown language 'Klingon'"),
+    ],
+)
+def test_bad_prompts(piper, prompt, problem):
+    with pytest.raises(InputError, match=problem):
+        piper.generate(prompt)
+
+
+def test_a_stage_that_has_no_such_task_never_gets_it():
+    with Omni(deploy_config=TOY, executor="inline") as omni:
+        for prompt in ({"speak": "Hi"}, {"transcribe": np.zeros(800)}):
+            with pytest.raises(InputError, match=f"cannot {next(iter(prompt))}"):
+                omni.generate(prompt)
+
+
+def test_minicpmo_speaks_as_if_the_text_were_a_span_of_the_prompt(minicpmo, tiny_minicpmo):
+    both = {"speak": TEXT, "modalities": ["text", "audio"]}
+    text, speech = minicpmo.generate(both, [SamplingParams(max_tokens=1, stop="words"), TALKER])
+    assert (text.text, text.outputs[0].finish_reason) == (TEXT, "stop")
+    tokenizer = Tokenizer.from_file(str(tiny_minicpmo / "tokenizer.json"))
+    tokenizer.encode_special_tokens = True
+    span = [*tokenizer.encode(TEXT).ids, tokenizer.token_to_id("<|tts_eos|>")]
+    verbatim = {"prompt_token_ids": text.prompt_token_ids + span}
+    _, expected = minicpmo.generate(verbatim, [SamplingParams(max_tokens=1), TALKER])
+    assert speech.outputs[0].token_ids == expected.outputs[0].token_ids
+    with pytest.raises(InputError, match="the context has 400; send it in parts"):
+        minicpmo.generate({"speak": "a" * 200})
+
+
+def test_speech_survives_a_replay_of_the_thinker(minicpmo, monkeypatch):
+    prompts = [{"speak": text, "modalities": ["text", "audio"]} for text in (TEXT, TEXT[::-1])]
+    expected = minicpmo.generate(prompts, [None, TALKER])
+    step, spoken, crashes = Thinker.step, [], []
+
+    def crash_once(thinker):
+        if not crashes and len(thinker._replies) < 2:
+            return []  # A request that is alone in a crash is failed.
+        if spoken and not crashes:
+            crashes.append(len(spoken))
+            raise RuntimeError("a crash in mid-sentence")
+        spoken.extend(chunks := step(thinker))
+        return chunks
+
+    monkeypatch.setattr(Thinker, "step", crash_once)
+    items = minicpmo.generate(prompts, [None, TALKER])
+    assert 0 < crashes[0] < len(TEXT)
+    assert [(i.text, i.outputs[0].token_ids) for i in items] == [
+        (i.text, i.outputs[0].token_ids) for i in expected
+    ]
+
+
+def test_minicpmo_transcribes_with_its_own_ears(minicpmo, tiny_minicpmo):
+    (item,) = minicpmo.generate(
+        {"transcribe": hum(1, 200), "language": "zh"}, SamplingParams(max_tokens=3)
+    )
+    tokenizer = Tokenizer.from_file(str(tiny_minicpmo / "tokenizer.json"))
+    asked = tokenizer.decode(item.prompt_token_ids, skip_special_tokens=False)
+    assert f"{'<unk>' * 10}<|audio_end|>\nTranscribe the Chinese speech" in asked
+    assert len(item.outputs[0].token_ids) == 3
+
+
+def test_minicpmo_names_its_clips(minicpmo, tiny_minicpmo):
+    assert minicpmo.voices == ["HT_ref_audio", "other"]
+    assert voice_names("/my/own.wav", str(tiny_minicpmo)) == ["default", "HT_ref_audio", "other"]
+    assert voice_names("system_ref_audio", "a/hub-id")[:2] == ["system_ref_audio", "HT_ref_audio"]
+
+
+def test_qwen_hands_over_the_states_that_transformers_has_for_the_text(tmp_path):
+    folder = write_family("qwen2_5_omni", tmp_path)
+    model, processor = load_reference("qwen2_5_omni", folder)
+    prompt = parse_prompt({"speak": "Say this."}).prompt
+    request = Request("r", SamplingParams(), prompt, has_consumer=True, forced_draws=[1, 2])
+    chunks = run_stage(build_stage(Thinker, folder), request)
+    said = processor.tokenizer.encode("Say this.", add_special_tokens=False)
+    assert tokens_of(chunks)[:-1] == said
+    ids = torch.tensor([chunks[0].prompt_token_ids + said])
+    states = model.thinker(ids, output_hidden_states=True).hidden_states
+    handed = torch.cat([chunk.tensors["reply"] for chunk in chunks if "reply" in chunk.tensors])
+    expected = (states[0] + states[-1])[0, -len(said) :]
+    torch.testing.assert_close(handed, expected, atol=1e-4, rtol=1e-4)
