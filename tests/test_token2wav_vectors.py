@@ -13,6 +13,7 @@ from omni_runtime.stage import Chunk, Request
 from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav, features
 from omni_stages.minicpmo.token2wav.noise import Noise
 from omni_stages.minicpmo.token2wav.solver import Solver
+from omni_stages.minicpmo.token2wav.solver_graphs import SolverGraphs
 
 pytestmark = [needs_vectors, pytest.mark.parametrize("name", SOUNDS)]
 
@@ -31,16 +32,20 @@ def speak(stage, case, monkeypatch):
     """The chunks, and for each solver call its `mu`, its cache's length before, and its mel."""
     request = Request("r", SamplingParams(seed=0), voice=str(TINY / case["voice"]))
     stage.prepare(request)
-    calls, original = [], Solver.__call__
+    calls = []
 
-    def recording(solver, solves):
-        (solve,) = solves
-        offset = len(solve.state.order) if solve.state else 0
-        mels = original(solver, solves)
-        calls.append((solve.mu.T, offset, mels[0].T))
-        return mels
+    def recording(original):
+        def call(solver, solves, *shape):
+            (solve,) = solves
+            offset = len(solve.state.order) if solve.state else 0
+            mels = original(solver, solves, *shape)
+            calls.append((solve.mu.T, offset, mels[0].T))
+            return mels
 
-    monkeypatch.setattr(Solver, "__call__", recording)
+        return call
+
+    for owner in (Solver, SolverGraphs):
+        monkeypatch.setattr(owner, "__call__", recording(owner.__call__))
     incoming = [Chunk("r", token_ids=case["tokens"], finish_reason="stop")]
     chunks = run_stage(stage, request, incoming)
     assert tokens_of(chunks) == case["tokens"]

@@ -2,14 +2,18 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
+
+from omni_runtime.engine import fast_paths
 
 from .files import FlowConfig
 from .flow_encoder import KEPT_TAIL_FRAMES, LOOKAHEAD, EncoderState, FlowEncoder
 from .layers import Reader
 from .solver import MELS, Solve, Solver, SolverState
+from .solver_graphs import SolverGraphs
 from .voice_prompt import VoicePrompt
 
 SILENCE = [4218] * LOOKAHEAD
@@ -32,9 +36,9 @@ class FlowCall:
     """The request's table, with a row for each slot of the solver's cache."""
 
 
-def count_slots(prompt: VoicePrompt, codes_per_call: int) -> int:
+def count_slots(prompt_frames: int, codes_per_call: int) -> int:
     """The most frames that a stream's cache holds."""
-    return len(prompt.mel) + KEPT_TAIL_FRAMES + 2 * (codes_per_call + LOOKAHEAD)
+    return prompt_frames + KEPT_TAIL_FRAMES + 2 * (codes_per_call + LOOKAHEAD)
 
 
 class Flow:
@@ -45,6 +49,18 @@ class Flow:
         self._speaker = read.linear("spk_embed_affine_layer", MELS, config.spk_embed_dim)
         self.encoder = FlowEncoder(read, config)
         self._solver = Solver(read.at("decoder.estimator"), config.decoder, num_steps)
+        self.graphs: SolverGraphs | None = None
+
+    def capture(
+        self, max_streams: int, codes_per_call: int, max_prompt_frames: int, max_bytes: int
+    ) -> None:
+        """From now on `advance` replays graphs, if they pass their check."""
+        frames, slots = (
+            2 * (codes_per_call + LOOKAHEAD),
+            count_slots(max_prompt_frames, codes_per_call),
+        )
+        build = partial(SolverGraphs, self._solver, max_streams, frames, slots, max_bytes)
+        self.graphs = fast_paths.checked("The flow solver's CUDA graphs", build)
 
     def cache_bytes(self, slots: int) -> int:
         return 4 * self._solver.cache_shape(slots).numel()
@@ -87,7 +103,10 @@ class Flow:
             mu = self.encoder(call.codes, state.encoder, call.last)
             noise = call.noise.narrow(0, len(state.solver.order), len(mu))
             solves.append(Solve(noise, mu, state.speaker, torch.zeros_like(mu), state.solver))
-        mels = self._solver(solves)
+        if self.graphs and (shape := self.graphs.shape_for(solves)):
+            mels = self.graphs(solves, shape)
+        else:
+            mels = self._solver(solves)
         for state in (call.state for call in calls if not call.last):
             state.encoder.trim(state.prompt_frames)
             state.solver.trim(state.prompt_frames)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from omni_runtime.engine.linear import Linear
+from omni_runtime.engine.transfer import upload
 
 from .files import EncoderConfig, FlowConfig
 from .layers import Layer, Reader, sinusoid_angles
@@ -32,10 +33,13 @@ class EncoderState:
 
     def trim(self, prompt_frames: int) -> None:
         frames, codes = (list(range(c.shape[3])) for c in (self.frame_cache, self.code_cache))
-        self.frame_cache = self.frame_cache[:, :, :, kept_after_trim(frames, prompt_frames)]
+        kept = upload(kept_after_trim(frames, prompt_frames), self.frame_cache.device)
+        self.frame_cache = self.frame_cache[:, :, :, kept]
         # The makers store this one twice in a row, trim that, and read back its first half.
         doubled = kept_after_trim(codes + codes, prompt_frames)
-        self.code_cache = self.code_cache[:, :, :, doubled[: len(doubled) // 2]]
+        self.code_cache = self.code_cache[
+            :, :, :, upload(doubled[: len(doubled) // 2], kept.device)
+        ]
 
 
 class _Block:
@@ -107,7 +111,7 @@ class FlowEncoder:
 
     def __call__(self, codes: list[int], state: EncoderState, last: bool) -> torch.Tensor:
         """`[frames, 80]`. Unless `last`, the final three codes are only looked at."""
-        x = self._embed(self._table[codes])
+        x = self._embed(self._table[upload(codes, self._table.device)])
         if last:
             x = F.pad(x, (0, 0, 0, LOOKAHEAD))
         ahead = F.leaky_relu(self._look_ahead(x))

@@ -1,12 +1,15 @@
 """The Token2Wav stage: each step makes the next chunk of every stream that has codes for one."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
 from pydantic import Field, PositiveInt
 
+from omni_runtime.engine import fast_paths
 from omni_runtime.engine.memory import spare_bytes
 from omni_runtime.engine.settings import LoadFormat
+from omni_runtime.engine.transfer import Readback
 from omni_runtime.media import Audio
 from omni_runtime.playback import Playback
 from omni_runtime.stage import (
@@ -24,6 +27,7 @@ from ..config import own_files
 from . import files
 from .flow import SILENCE, FlowCall, FlowState, count_slots
 from .flow_encoder import LOOKAHEAD
+from .hift import FRAME_SAMPLES
 from .networks import dummy_networks, load_networks
 from .noise import Noise
 from .vocoder import OVERLAP_FRAMES, VocoderCall, VocoderState, vocode
@@ -31,6 +35,7 @@ from .voice_prompt import VoicePrompt
 from .voices import DEFAULT_VOICE, Voices, find_clip, voice_names
 
 _VOICES_SHARE = 0.25  # Of the cache memory. Live streams get the rest.
+_STAGING_SHARE = 0.125  # At most, for the graphs. It comes on top, like the activations.
 _LOW_SECONDS, _PLENTY_SECONDS = 1.0, 3.0
 _MAX_WHOLE_CODES = 2048  # The makers' longest reply. The cost grows with the square of the length.
 
@@ -44,6 +49,7 @@ class Token2WavSettings(StageSettings):
     whole_utterance: bool = False
     max_num_seqs: PositiveInt = 8
     kv_cache_memory_bytes: PositiveInt | None = None
+    enforce_eager: bool = False
 
 
 @dataclass(eq=False)
@@ -81,6 +87,7 @@ class MiniCPMOToken2Wav(Stage):
         if self._device.type == "cuda":
             # cuDNN would round convolutions to 10 bits, which moves the pitch and so the phase.
             torch.backends.cudnn.allow_tf32 = False
+        fast_paths.avoid_cudnn_attention(self._device)
         folder = own_files(context, settings.load_format, files.ALL)
         load = dummy_networks if dummy else load_networks
         self.networks = load(folder, settings.num_timesteps, self._device)
@@ -100,6 +107,11 @@ class MiniCPMOToken2Wav(Stage):
         except InputError as error:
             raise ConfigError(f"voice: {error}") from error
         self.networks.analyser.unload()
+        if fast_paths.apply_to(self._device) and not settings.enforce_eager:
+            longest = math.ceil(settings.max_voice_seconds * SAMPLE_RATE / FRAME_SAMPLES)
+            self.networks.flow.capture(
+                settings.max_num_seqs, settings.chunk_codes, longest, int(_STAGING_SHARE * memory)
+            )
         self._primed_ahead(self._default)
 
     def voices(self) -> list[str]:
@@ -154,7 +166,7 @@ class MiniCPMOToken2Wav(Stage):
         return self._is_ready(stream) and len(stream.codes) >= 2 * self.settings.chunk_codes
 
     def _slots(self, stream: _Stream) -> int:
-        return count_slots(stream.prompt, self.settings.chunk_codes)
+        return count_slots(len(stream.prompt.mel), self.settings.chunk_codes)
 
     def _runnable(self) -> list[_Stream]:
         """The ready streams that have memory, or get it now: in order, and always one."""
@@ -202,7 +214,9 @@ class MiniCPMOToken2Wav(Stage):
             VocoderCall(stream.vocoder, mel, call.last)
             for stream, mel, call in zip(streams, mels, calls, strict=True)
         ]
-        sounds = vocode(self.networks.hift, vocoder_calls)
+        readback = Readback(self._device)
+        sounds = list(map(readback.copy, vocode(self.networks.hift, vocoder_calls)))
+        readback.wait()
         return list(map(_Stream.chunk, streams, sounds, (call.last for call in calls)))
 
     def _next_call(self, stream: _Stream) -> FlowCall:
