@@ -47,7 +47,7 @@ def checked(name: str, build: Callable[[], _Path]) -> _Path | None:
 
 
 def require_close(fast: torch.Tensor, plain: torch.Tensor) -> None:
-    tolerance = _FLOAT32_TOLERANCE if plain.dtype == torch.float32 else _HALF_TOLERANCE
+    tolerance = _HALF_TOLERANCE if plain.dtype.itemsize == 2 else _FLOAT32_TOLERANCE
     fast, plain = fast.flatten(1).float(), plain.flatten(1).float()
     error = float(((fast - plain).norm(dim=1) / plain.norm(dim=1)).max())
     if not error <= tolerance:  # NaN fails too.

@@ -85,8 +85,8 @@ def find_kernel(decoder: Decoder, page_size: int | None) -> Kernel | None:
     size, kernel = page_size or FLASH_PAGE_SIZE, _paged_kernel()
     if kernel is None:
         reason = f"varlen_attn of torch {torch.__version__} takes no page table"
-    elif decoder.dtype == torch.float32:
-        reason = "FlashAttention has no float32"
+    elif decoder.dtype.itemsize > 2:
+        reason = "FlashAttention takes only bfloat16 and float16"
     elif size % FLASH_PAGE_SIZE:
         reason = f"page_size is not a multiple of {FLASH_PAGE_SIZE}"
     else:

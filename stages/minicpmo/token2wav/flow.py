@@ -60,7 +60,7 @@ class Flow:
             count_slots(max_prompt_frames, codes_per_call),
         )
         build = partial(SolverGraphs, self._solver, max_streams, frames, slots, max_bytes)
-        self.graphs = fast_paths.checked("The flow solver's CUDA graphs", build)
+        self.graphs = fast_paths.checked("Solving the flow by CUDA graphs", build)
 
     def cache_bytes(self, slots: int) -> int:
         return 4 * self._solver.cache_shape(slots).numel()
