@@ -135,7 +135,7 @@ class Solver:
         inputs = torch.zeros(len(solves), BRANCHES, max(lengths), 4 * MELS, device=self._device)
         write_inputs(inputs, solves)
         history = torch.stack([(solve.state or self.empty_state(0)).history for solve in solves], 2)
-        caches = [solve.state and solve.state.with_room(len(solve.mu)) for solve in solves]
+        caches = [s.state.with_room(len(s.mu)) if s.state else None for s in solves]
         for step, stride in enumerate(self.strides):
             attend = partial(_attend_each, lengths, [c if c is None else c[step] for c in caches])
             velocity = self.velocity(inputs, self.modulations[step], history[step], attend, ragged)
