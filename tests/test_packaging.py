@@ -36,9 +36,9 @@ def unpacked_wheel(tmp_path_factory):
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
     for folder in SHIPPED:
         shutil.copytree(
-            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", "*.so")
         )
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     subprocess.run([sys.executable, "-m", "build", "--wheel", source], check=True)
     zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(site)
@@ -52,6 +52,19 @@ def test_the_wheel_holds_every_file(unpacked_wheel):
         assert [
             p for p in files if not (site / package / p.relative_to(source / folder)).exists()
         ] == []
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+def test_the_wheel_holds_the_compiled_kernels(unpacked_wheel):
+    _, site = unpacked_wheel
+    assert list(site.glob("omni_runtime/engine/native/_portable*.so"))
+
+
+def test_it_builds_without_a_compiler(unpacked_wheel, tmp_path):
+    source, _ = unpacked_wheel
+    command = [sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path]
+    subprocess.run(command, cwd=source, env=os.environ | {"CC": "no-such-compiler"}, check=True)
+    assert not list(tmp_path.rglob("*.so"))
 
 
 def test_the_wheel_runs_text_without_the_speech_extra(unpacked_wheel, tiny_vlm, tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from .linear import Linear
+from .linear import Projection
 from .scheduler import Slice
 from .sequence import CrossSpan, Sequence
 from .transfer import upload
@@ -44,15 +44,15 @@ def plan_cross_attention(slices: list[Slice], device: torch.device) -> CrossPlan
 @dataclass(frozen=True, eq=False)
 class CrossLayer:
     attention_norm: torch.Tensor
-    query: Linear
+    query: Projection
     query_norm: torch.Tensor
-    key_value: Linear
+    key_value: Projection
     key_norm: torch.Tensor
-    output: Linear
+    output: Projection
     attention_gate: torch.Tensor
     mlp_norm: torch.Tensor
-    gate_up: Linear
-    down: Linear
+    gate_up: Projection
+    down: Projection
     mlp_gate: torch.Tensor
     eps: float
 

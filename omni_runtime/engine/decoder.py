@@ -1,14 +1,15 @@
 """One pre-norm decoder with RoPE and SwiGLU, over packed tokens and a paged cache."""
 
-import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-from .attention import Attention
+from .attention import Attention, PagedAttention
 from .cross_attention import CrossLayer, CrossPlan
-from .linear import Linear
+from .linear import Projection, decoder_projection
+from .native.layers import FusedLayers
 from .weights import Weights
 
 
@@ -53,14 +54,14 @@ def default_rope_frequencies(base: float, head_dim: int) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class _Layer:
+class SelfLayer:
     attention_norm: torch.Tensor
-    qkv: Linear
+    qkv: Projection
     qk_norm: torch.Tensor | None
-    output: Linear
+    output: Projection
     mlp_norm: torch.Tensor
-    gate_up: Linear
-    down: Linear
+    gate_up: Projection
+    down: Projection
 
 
 class Decoder:
@@ -91,14 +92,20 @@ class Decoder:
         self._embeddings = embeddings
         if isinstance(head, str):
             head = self._read(head, *table_shape)
-        self._head = Linear(self._embeddings if head is None else head)
+        self._head = decoder_projection(
+            self._embeddings if head is None else head, None, weights.quantization
+        )
         del head
-        self._layers = [
+        layers = [
             (self._read_cross_layer if i in config.cross_layers else self._read_layer)(
                 f"{prefix}layers.{i}."
             )
             for i in range(config.num_layers)
         ]
+        self._layers = [layer for layer in layers if isinstance(layer, SelfLayer)]
+        self._runs = _split_at_cross_layers(layers)
+        fusable = FusedLayers.can_run(config, self._layers)
+        self._fused = FusedLayers(config, self._layers) if fusable else None
         self._final_norm = self._read(f"{prefix}norm.weight", config.hidden_size)
         self._frequencies = config.rope_frequencies.to(device)
         axes = [i % 3 for i, count in enumerate(config.rope_sections) for _ in range(count)]
@@ -107,12 +114,16 @@ class Decoder:
     def _read(self, name: str, *shape: int) -> torch.Tensor:
         return self.weights.read(name, shape, self.dtype, self.device)
 
-    def _read_fused(self, prefix: str, rows: dict[str, int], columns: int, bias: bool) -> Linear:
+    def _read_fused(
+        self, prefix: str, rows: dict[str, int], columns: int, bias: bool
+    ) -> Projection:
         weights = [self._read(f"{prefix}{name}.weight", n, columns) for name, n in rows.items()]
         biases = [self._read(f"{prefix}{name}.bias", n) for name, n in rows.items() if bias]
-        return Linear(torch.cat(weights), torch.cat(biases) if bias else None)
+        return decoder_projection(
+            torch.cat(weights), torch.cat(biases) if bias else None, self.weights.quantization
+        )
 
-    def _read_layer(self, prefix: str) -> _Layer:
+    def _read_layer(self, prefix: str) -> SelfLayer:
         config = self.config
         hidden, inner = config.hidden_size, config.intermediate_size
         q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
@@ -124,7 +135,7 @@ class Decoder:
             qk_norm = torch.stack([q_norm] * config.num_heads + [k_norm] * config.num_kv_heads)
         qkv_rows = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         gate_up_rows = {"gate_proj": inner, "up_proj": inner}
-        return _Layer(
+        return SelfLayer(
             attention_norm=self._read(f"{prefix}input_layernorm.weight", hidden),
             qkv=self._read_fused(attention, qkv_rows, hidden, config.qkv_bias),
             qk_norm=qk_norm,
@@ -174,16 +185,30 @@ class Decoder:
 
         `positions` is `[tokens, axes]`.
         """
+        rotation = self._rotation(positions)
+        for run in self._runs:
+            if isinstance(run, CrossLayer):
+                if cross is not None:
+                    run.update(hidden, cross)
+            elif self._fused is not None and type(attention) is PagedAttention:
+                self._fused.run(run, hidden, rotation, attention)
+            else:
+                self._run_in_torch(run, hidden, rotation, attention)
+        return torch.rms_norm(hidden, hidden.shape[1:], self._final_norm, self.config.norm_eps)
+
+    def _run_in_torch(
+        self,
+        layers: range,
+        hidden: torch.Tensor,
+        rotation: tuple[torch.Tensor, torch.Tensor],
+        attention: Attention,
+    ) -> None:
         config = self.config
         heads, head_dim, eps = config.num_heads, config.head_dim, config.norm_eps
         tokens, width = len(hidden), (config.hidden_size,)
-        cos, signed_sin = self._rotation(positions)
-        cached = itertools.count()
-        for layer in self._layers:
-            if isinstance(layer, CrossLayer):
-                if cross is not None:
-                    layer.update(hidden, cross)
-                continue
+        cos, signed_sin = rotation
+        for index in layers:
+            layer = self._layers[index]
             normed = torch.rms_norm(hidden, width, layer.attention_norm, eps)
             qkv = layer.qkv(normed).view(tokens, -1, head_dim)
             qk = qkv[:, : heads + config.num_kv_heads]
@@ -191,12 +216,24 @@ class Decoder:
                 torch.mul(torch.rms_norm(qk, (head_dim,), None, eps), layer.qk_norm, out=qk)
             swapped = qk.roll(head_dim // 2, -1)
             qk.mul_(cos).addcmul_(swapped, signed_sin)
-            hidden += layer.output(attention(next(cached), qkv[:, :heads], qkv[:, heads:]))
+            hidden += layer.output(attention(index, qkv[:, :heads], qkv[:, heads:]))
             gate, up = layer.gate_up(torch.rms_norm(hidden, width, layer.mlp_norm, eps)).chunk(2, 1)
             hidden += layer.down(F.silu(gate).mul_(up))
-        return torch.rms_norm(hidden, width, self._final_norm, eps)
 
     def _rotation(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         angles = positions[:, None, self._axes].float() * self._frequencies
         cos, sin = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
         return torch.cat([cos, cos], -1).to(self.dtype), torch.cat([-sin, sin], -1).to(self.dtype)
+
+
+def _split_at_cross_layers(layers: Sequence[SelfLayer | CrossLayer]) -> list[range | CrossLayer]:
+    """The self-attention layers between them become ranges, numbered as in the cache."""
+    runs: list[range | CrossLayer] = []
+    start = end = 0
+    for layer in layers:
+        if isinstance(layer, CrossLayer):
+            runs += [range(start, end), layer]
+            start = end
+        else:
+            end += 1
+    return [*runs, range(start, end)]

@@ -1,11 +1,22 @@
-"""A projection whose weight is laid out for the device's fastest matmul."""
+"""Projections, with weights laid out for the device's fastest matmul."""
 
+import functools
+import logging
 import os
 import platform
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
+from .native.library import best_kernels
+from .native.matrix import PackedLinear
+
+logger = logging.getLogger(__name__)
+
+Projection = Callable[[torch.Tensor], torch.Tensor]
+
+_BLOCK_VALUES = 2**20  # A weight is converted in blocks, so that it is never copied whole.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 # oneDNN and torch each keep a kernel for every count of rows, 1,024 by default. Over a long job
 # that adds 250 MB, while making one again takes about a millisecond.
@@ -29,3 +40,57 @@ class Linear:
                 rows, self._weight, self._bias, "none", [], ""
             )
         return F.linear(rows, self._weight, self._bias)
+
+
+class Int8Linear:
+    """For an install without the kernels. It saves memory, but is slower than float32."""
+
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, scales: torch.Tensor
+    ) -> None:
+        self._blocks, self._bias, self._scales = _blocks(weight), bias, scales
+
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        inputs = rows.float()
+        result = torch.cat([F.linear(inputs, block.float()) for block in self._blocks], -1)
+        result *= self._scales
+        return (result if self._bias is None else result + self._bias).to(rows.dtype)
+
+
+def decoder_projection(
+    weight: torch.Tensor, bias: torch.Tensor | None, quantization: str | None
+) -> Projection:
+    kernels = best_kernels() if weight.is_cpu else None
+    if quantization:
+        rounded, scales = quantize(weight)
+        if kernels is not None:
+            return PackedLinear(kernels, rounded, bias, scales)
+        _warn_of_slow_int8()
+        return Int8Linear(rounded, bias, scales)
+    # The portable build is no match for a vendor's float32 library, such as Apple's.
+    if kernels is None or kernels.build == "portable" or weight.dtype != torch.float32:
+        return Linear(weight, bias)
+    # Most checkpoints are bfloat16. The kernel widens it, for the same bits from half the memory.
+    is_narrow = all(torch.equal(block.bfloat16().float(), block) for block in _blocks(weight))
+    return PackedLinear(kernels, weight.bfloat16() if is_narrow else weight, bias)
+
+
+def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """int8 values, and for each output the scale that takes its largest weight to 127."""
+    rounded, scales = [], []
+    for block in map(torch.Tensor.float, _blocks(weight)):
+        scales.append(block.abs().amax(1).clamp_(min=1e-30) / 127)
+        rounded.append((block / scales[-1][:, None]).round_().to(torch.int8))
+    return torch.cat(rounded), torch.cat(scales)
+
+
+def _blocks(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return weight.split(max(1, _BLOCK_VALUES // weight.shape[1]))
+
+
+@functools.cache
+def _warn_of_slow_int8() -> None:
+    logger.warning(
+        "The CPU kernels were not built, so int8 will be slower than float32. "
+        "Install a C compiler, then install omni-runtime again."
+    )

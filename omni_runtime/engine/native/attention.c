@@ -1,0 +1,177 @@
+// Causal attention over the paged cache, for prompts and single tokens alike.
+// Each lane holds a query: one token's view through one of the heads that share a key head.
+// So keys and values are read where they lie, and the softmax needs no sum across lanes.
+#include <math.h>
+
+#include "kernels.h"
+
+enum { BLOCK = 16, GROUP = 8, MAX_PARTS = 16 };  // Keys at a time; sums held in registers.
+
+// Up to LANES queries of a slice against one part of its keys, for every key head.
+typedef struct {
+    const Slice *slice;
+    int first_row, first_query, queries, part, parts;
+} Task;
+
+struct AttentionPlan {
+    const Step *step;
+    const float *cache, *qkv;
+    float *out;
+    Task *tasks;
+    int num_tasks;
+    floats states[];
+};
+
+// A task's running softmax for one key head.
+typedef struct {
+    floats *peak, *total, *values, *queries;
+} State;
+
+INLINE size_t state_size(const Step *step) { return 2 + 2 * step->head_dim; }
+
+INLINE State state_of(const AttentionPlan *plan, size_t task, int kv_head) {
+    const Step *step = plan->step;
+    floats *at = (floats *)plan->states + (task * step->kv_heads + kv_head) * state_size(step);
+    return (State){at, at + 1, at + 2, at + 2 + step->head_dim};
+}
+
+// Returns their number. A single token's keys are split so that threads can share them; the split
+// depends on nothing but their count, so neither does the rounding.
+static int list_tasks(const Step *step, Task *tasks) {
+    int count = 0, row = 0;
+    for (const Slice *slice = step->slices; slice < step->slices + step->num_slices; slice++) {
+        int length = slice->end - slice->start, parts = 1;
+        int queries = length * (step->heads / step->kv_heads);
+        while (length == 1 && parts < MAX_PARTS && slice->end > 32 * parts * parts) parts *= 2;
+        for (int first = 0; first < queries; first += LANES)
+            for (int part = 0; part < parts; part++, count++)
+                if (tasks)
+                    tasks[count] = (Task){slice, row, first, min(LANES, queries - first), part, parts};
+        row += length;
+    }
+    return count;
+}
+
+AttentionPlan *plan_attention(const Step *step) {
+    int count = list_tasks(step, NULL);
+    size_t vectors = (size_t)count * step->kv_heads * state_size(step);
+    AttentionPlan *plan = allocate(sizeof *plan + vectors * sizeof(floats) + count * sizeof(Task));
+    if (!plan) return NULL;
+    plan->step = step;
+    plan->tasks = (Task *)(plan->states + vectors);
+    plan->num_tasks = list_tasks(step, plan->tasks);
+    return plan;
+}
+
+// Where a lane's head starts, in rows of `row_heads` heads.
+INLINE size_t head_offset(const Step *step, const Task *task, int lane, int kv_head, int row_heads) {
+    int sharing = step->heads / step->kv_heads, query = task->first_query + lane;
+    size_t row = task->first_row + query / sharing;
+    return (row * row_heads + kv_head * sharing + query % sharing) * step->head_dim;
+}
+
+static void start_state(const AttentionPlan *plan, int index, int kv_head) {
+    const Step *step = plan->step;
+    const Task *task = plan->tasks + index;
+    State state = state_of(plan, index, kv_head);
+    memset(state.peak, 0, state_size(step) * sizeof(floats));
+    *state.peak = splat(-INFINITY);
+    float scale = 1 / sqrtf(step->head_dim);
+    for (int lane = 0; lane < task->queries; lane++) {
+        const float *query =
+            plan->qkv + head_offset(step, task, lane, kv_head, step->heads + 2 * step->kv_heads);
+        float *column = (float *)state.queries + lane;
+        for (int d = 0; d < step->head_dim; d++) column[d * LANES] = query[d] * scale;
+    }
+}
+
+// `slots` has this block's positions and then the next one's, which are fetched meanwhile.
+// In each lane, the keys after `last_seen` are masked.
+static void attend_block(const Step *step, State state, int kv_head, const float **slots,
+                         ints last_seen) {
+    size_t dim = step->head_dim, keys = kv_head * dim, values = keys + step->kv_heads * dim;
+    floats scores[BLOCK], peak = *state.peak;
+    for (int first = 0; first < BLOCK; first += GROUP) {
+        floats sums[GROUP] = {0};
+        const float **group = slots + first;
+        for (size_t d = 0; d < dim; d++)
+            UNROLLED for (int k = 0; k < GROUP; k++)
+                sums[k] = multiply_add(splat(group[k][keys + d]), state.queries[d], sums[k]);
+        UNROLLED for (int k = 0; k < GROUP; k++) {
+            scores[first + k] = choose(last_seen >= first + k, sums[k], splat(-INFINITY));
+            peak = larger(peak, scores[first + k]);
+        }
+    }
+    floats kept = exp_negative(*state.peak - peak), total = {0};
+    for (int k = 0; k < BLOCK; k++) total += scores[k] = exp_negative(scores[k] - peak);
+    *state.peak = peak;
+    *state.total = multiply_add(*state.total, kept, total);
+    for (size_t first = 0; first < dim; first += GROUP) {
+        floats sums[GROUP];
+        UNROLLED for (int d = 0; d < GROUP; d++) sums[d] = state.values[first + d] * kept;
+        for (int k = 0; k < BLOCK; k++) {
+            __builtin_prefetch(slots[BLOCK + k] + 2 * (keys + first));
+            const float *value = slots[k] + values + first;
+            UNROLLED for (int d = 0; d < GROUP; d++)
+                sums[d] = multiply_add(splat(value[d]), scores[k], sums[d]);
+        }
+        UNROLLED for (int d = 0; d < GROUP; d++) state.values[first + d] = sums[d];
+    }
+}
+
+static void attend_part(const void *job, int index) {
+    const AttentionPlan *plan = job;
+    const Step *step = plan->step;
+    const Task *task = plan->tasks + index;
+    ints positions = {0};
+    for (int lane = 0; lane < LANES; lane++) {
+        int query = task->first_query + min(lane, task->queries - 1);
+        positions[lane] = task->slice->start + query / (step->heads / step->kv_heads);
+    }
+    int seen = positions[LANES - 1] + 1;
+    int start = seen * task->part / task->parts, end = seen * (task->part + 1) / task->parts;
+    positions -= seen - end;
+    for (int kv_head = 0; kv_head < step->kv_heads; kv_head++) start_state(plan, index, kv_head);
+    const float *slots[2 * BLOCK];
+    for (int first = start - BLOCK; first < end; first += BLOCK) {
+        // Past the end, the last key stands in: the cache there may hold anything.
+        for (int k = BLOCK; k < 2 * BLOCK; k++)
+            slots[k] = plan->cache + cache_offset(step, task->slice, min(first + k, end - 1));
+        for (int kv_head = 0; first >= start && kv_head < step->kv_heads; kv_head++)
+            attend_block(step, state_of(plan, index, kv_head), kv_head, slots, positions - first);
+        memcpy(slots, slots + BLOCK, BLOCK * sizeof *slots);
+    }
+}
+
+static void join_parts(const void *job, int index) {
+    const AttentionPlan *plan = job;
+    const Step *step = plan->step;
+    const Task *task = plan->tasks + index;
+    for (int kv_head = 0; task->part == 0 && kv_head < step->kv_heads; kv_head++) {
+        State whole = state_of(plan, index, kv_head);
+        for (int next = 1; next < task->parts; next++) {
+            State part = state_of(plan, index + next, kv_head);
+            floats peak = larger(*whole.peak, *part.peak);
+            floats old = exp_negative(*whole.peak - peak), new = exp_negative(*part.peak - peak);
+            *whole.peak = peak;
+            *whole.total = *whole.total * old + *part.total * new;
+            for (int d = 0; d < step->head_dim; d++)
+                whole.values[d] = whole.values[d] * old + part.values[d] * new;
+        }
+        for (int lane = 0; lane < task->queries; lane++) {
+            float *out = plan->out + head_offset(step, task, lane, kv_head, step->heads);
+            float share = 1 / (*whole.total)[lane];
+            const float *column = (const float *)whole.values + lane;
+            for (int d = 0; d < step->head_dim; d++) out[d] = column[d * LANES] * share;
+        }
+    }
+}
+
+void attend(const Pool *pool, AttentionPlan *plan, const float *cache, const float *qkv,
+            float *out) {
+    plan->cache = cache;
+    plan->qkv = qkv;
+    plan->out = out;
+    parallel_for(pool, plan->num_tasks, 1, attend_part, plan);
+    parallel_for(pool, plan->num_tasks, MAX_PARTS, join_parts, plan);
+}

@@ -1,0 +1,109 @@
+// A run of decoder layers in one call. It computes what the loop in decoder.py does.
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels.h"
+
+typedef struct {
+    const Step *step;
+    const Layer *layer;
+    const float *gain;
+    float *cache;
+    size_t *slots;  // Each row's offset in `cache`.
+    float *in, *out;  // Of the matrices.
+} Pass;
+
+static void rms_norm(const float *in, const float *gain, float *out, int width, float eps) {
+    floats squares = {0};
+    for (int i = 0; i < width; i += LANES) squares += load(in + i) * load(in + i);
+    float scale = 1 / sqrtf(sum_lanes(squares) / width + eps);
+    for (int i = 0; i < width; i += LANES) store(out + i, load(in + i) * scale * load(gain + i));
+}
+
+static void norm_row(const void *job, int row) {
+    const Pass *pass = job;
+    size_t width = pass->layer->qkv.inputs;
+    const float *hidden = pass->step->hidden + row * width;
+    rms_norm(hidden, pass->gain, pass->in + row * width, width, pass->step->eps);
+}
+
+static void rotate_and_store_row(const void *job, int row) {
+    const Pass *pass = job;
+    const Step *step = pass->step;
+    size_t dim = step->head_dim, half = dim / 2;
+    const float *cos = step->cos + row * dim, *sin = step->signed_sin + row * dim;
+    const float *gains = pass->layer->qk_norm;
+    float *qkv = pass->out + (size_t)row * pass->layer->qkv.outputs;
+    for (int index = 0; index < step->heads + step->kv_heads; index++) {
+        float *head = qkv + index * dim;
+        if (gains) rms_norm(head, gains + index * dim, head, dim, step->eps);
+        for (size_t i = 0, j = half; i < half; i += LANES, j += LANES) {
+            floats low = load(head + i), high = load(head + j);
+            store(head + i, low * load(cos + i) + high * load(sin + i));
+            store(head + j, high * load(cos + j) + low * load(sin + j));
+        }
+    }
+    size_t bytes = 2 * step->kv_heads * dim * sizeof(float);
+    memcpy(pass->cache + pass->slots[row], qkv + step->heads * dim, bytes);
+}
+
+static void swiglu_row(const void *job, int row) {
+    const Pass *pass = job;
+    size_t inner = pass->layer->down.inputs;
+    const float *gates = pass->out + row * 2 * inner, *ups = gates + inner;
+    for (size_t i = 0; i < inner; i += LANES) {
+        floats gate = load(gates + i), small = exp_negative(-larger(gate, -gate));
+        floats sigmoid = choose(gate < 0, small, splat(1)) / (1 + small);
+        store(pass->in + row * inner + i, gate * sigmoid * load(ups + i));
+    }
+}
+
+static void run_layer(const Pool *pool, Pass *pass, AttentionPlan *plan, void *scratch) {
+    const Layer *layer = pass->layer;
+    int rows = pass->step->rows;
+    pass->gain = layer->attention_norm;
+    parallel_for(pool, rows, ROW_GRAIN, norm_row, pass);
+    multiply(pool, &layer->qkv, pass->in, rows, pass->out, 0, scratch);
+    parallel_for(pool, rows, ROW_GRAIN, rotate_and_store_row, pass);
+    attend(pool, plan, pass->cache, pass->out, pass->in);
+    multiply(pool, &layer->output, pass->in, rows, pass->step->hidden, 1, scratch);
+    pass->gain = layer->mlp_norm;
+    parallel_for(pool, rows, ROW_GRAIN, norm_row, pass);
+    multiply(pool, &layer->gate_up, pass->in, rows, pass->out, 0, scratch);
+    parallel_for(pool, rows, ROW_GRAIN, swiglu_row, pass);
+    multiply(pool, &layer->down, pass->in, rows, pass->step->hidden, 1, scratch);
+}
+
+// Runs layers [first, end), which are all of one size. Returns 0, or 1 if memory ran out.
+EXPORT int run_layers(const Pool *pool, const Step *step, const Layer *layers, int first, int end) {
+    size_t rows = step->rows;
+    int inputs = max(layers->qkv.inputs, max(layers->output.inputs, layers->down.inputs));
+    int outputs = max(layers->qkv.outputs, layers->gate_up.outputs);
+    Pass pass = {
+        .step = step,
+        .slots = allocate(rows * sizeof(size_t)),
+        .in = allocate(rows * inputs * sizeof(float)),
+        .out = allocate(rows * outputs * sizeof(float)),
+    };
+    void *scratch = allocate(multiply_scratch_bytes(rows, inputs));
+    AttentionPlan *plan = plan_attention(step);
+    int failed = !(pass.slots && pass.in && pass.out && scratch && plan);
+    if (!failed) {
+        size_t *slot = pass.slots;
+        for (const Slice *slice = step->slices; slice < step->slices + step->num_slices; slice++)
+            for (int position = slice->start; position < slice->end; position++)
+                *slot++ = cache_offset(step, slice, position);
+        size_t page_floats = (size_t)step->page_size * 2 * step->kv_heads * step->head_dim;
+        for (int index = first; index < end; index++) {
+            pass.layer = layers + index;
+            pass.cache = step->cache + index * page_floats * step->num_pages;
+            run_layer(pool, &pass, plan, scratch);
+        }
+    }
+    free(pass.slots);
+    free(pass.in);
+    free(pass.out);
+    free(scratch);
+    free(plan);
+    return failed;
+}

@@ -1,0 +1,74 @@
+"""A decoder's self-attention layers, run by layers.c without a return to Python between them."""
+
+from array import array
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..attention import PagedAttention
+from .library import Layer, Step, address
+from .matrix import PackedLinear
+
+if TYPE_CHECKING:
+    from ..decoder import DecoderConfig, SelfLayer
+
+
+class FusedLayers:
+    """It points into the layers' tensors, and keeps them alive."""
+
+    def __init__(self, config: "DecoderConfig", layers: Sequence["SelfLayer"]) -> None:
+        self._config, self._layers = config, layers
+        self._structs = (Layer * len(layers))()
+        for index, layer in enumerate(layers):
+            norms = (layer.attention_norm, layer.qk_norm, layer.mlp_norm)
+            linears = (layer.qkv, layer.output, layer.gate_up, layer.down)
+            packed = [linear for linear in linears if isinstance(linear, PackedLinear)]
+            self._structs[index] = Layer(*map(address, norms), *(each.matrix for each in packed))
+            self._kernels = packed[0].kernels
+
+    @staticmethod
+    def can_run(config: "DecoderConfig", layers: Sequence["SelfLayer"]) -> bool:
+        """The kernels work on whole vectors of 8 floats."""
+        sizes = (config.hidden_size, config.intermediate_size, config.head_dim / 2)
+        return (
+            bool(layers)
+            and isinstance(layers[0].qkv, PackedLinear)
+            and layers[0].attention_norm.dtype == torch.float32
+            and all(size % 8 == 0 for size in sizes)
+            and config.num_heads % config.num_kv_heads == 0
+        )
+
+    def run(
+        self,
+        layers: range,
+        hidden: torch.Tensor,
+        rotation: tuple[torch.Tensor, torch.Tensor],
+        attention: PagedAttention,
+    ) -> None:
+        """Updates `hidden` and the cache in place."""
+        config, cache = self._config, attention.cache
+        slices, pages, rows = array("i"), array("i"), 0
+        for piece in attention.slices:
+            slices.extend((piece.start, piece.end, len(pages)))
+            pages.extend(piece.sequence.pages)
+            rows += piece.length
+        if (
+            hidden.shape != (rows, config.hidden_size)
+            or rotation[0].numel() != rows * config.head_dim
+            or cache.shape[3:] != (2 * config.num_kv_heads, config.head_dim)
+        ):
+            raise ValueError("the step's states, positions and cache do not fit the decoder")
+        step = Step(
+            *map(address, (hidden, *rotation, cache)),
+            slices.buffer_info()[0],
+            pages.buffer_info()[0],
+            rows,
+            len(attention.slices),
+            *cache.shape[1:3],
+            config.num_heads,
+            config.num_kv_heads,
+            config.head_dim,
+            config.norm_eps,
+        )
+        self._kernels.call("run_layers", step, self._structs, layers.start, layers.stop)

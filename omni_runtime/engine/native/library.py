@@ -1,0 +1,77 @@
+"""Finds the build of the kernels that suits this processor. The structs mirror kernels.h."""
+
+import ctypes
+import functools
+import importlib.util
+from ctypes import POINTER, c_float, c_int, c_void_p
+
+import torch
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Pool(ctypes.Structure):
+    _fields_ = (("launch", c_void_p), ("threads", c_int))
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "panels scales bias"), *_fields(c_int, "format outputs inputs"))
+
+
+class Layer(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "attention_norm qk_norm mlp_norm"),
+        *_fields(Matrix, "qkv output gate_up down"),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "hidden cos signed_sin cache slices pages"),
+        *_fields(c_int, "rows num_slices num_pages page_size heads kv_heads head_dim"),
+        ("eps", c_float),
+    )
+
+
+class Kernels:
+    """Calls release the GIL, and use as many of torch's threads as torch would."""
+
+    def __init__(self, build: str, path: str) -> None:
+        self.build = build
+        self._library = library = ctypes.CDLL(path)
+        library.project.argtypes = (POINTER(Pool), POINTER(Matrix), c_void_p, c_int, c_void_p)
+        library.run_layers.argtypes = (POINTER(Pool), POINTER(Step), POINTER(Layer), c_int, c_int)
+        # A lookup in torch's module also searches the libraries that it was linked with.
+        launch = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        self.launch = ctypes.cast(launch, c_void_p).value if launch else None
+
+    def call(self, name: str, *arguments: object) -> None:
+        if getattr(self._library, name)(Pool(self.launch, torch.get_num_threads()), *arguments):
+            raise MemoryError("a CPU kernel could not allocate its working memory")
+
+
+@functools.cache
+def load_build(build: str) -> Kernels | None:
+    """None if it was not compiled, or this processor cannot run it."""
+    if build == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return None
+    spec = importlib.util.find_spec(f"{__package__}._{build}")
+    return Kernels(build, spec.origin) if spec and spec.origin else None
+
+
+def best_kernels() -> Kernels | None:
+    return load_build("avx2") or load_build("portable")
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    """Of a float32 tensor, which the caller keeps alive."""
+    if tensor is None:
+        return None
+    if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()):
+        raise ValueError(
+            f"the CPU kernels take contiguous float32, not {tensor.dtype} on {tensor.device} "
+            f"with strides {tensor.stride()}"
+        )
+    return tensor.data_ptr()

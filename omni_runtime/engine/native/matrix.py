@@ -1,0 +1,54 @@
+"""A projection whose weight is packed for matmul.c."""
+
+import torch
+import torch.nn.functional as F
+
+from .library import Kernels, Matrix, address
+
+_PANEL = 16
+_FORMATS = (torch.float32, torch.bfloat16, torch.int8)
+
+
+class PackedLinear:
+    """`weight` is `[outputs, inputs]`; if it is int8, `scales` has a factor for each output."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        scales: torch.Tensor | None = None,
+    ) -> None:
+        self.kernels = kernels
+        self._panels, self._scales = _pack(weight), scales
+        self._bias = None if bias is None else bias.float().contiguous()
+        self.matrix = Matrix(
+            self._panels.data_ptr(),
+            address(self._scales),
+            address(self._bias),
+            _FORMATS.index(weight.dtype),
+            *weight.shape,
+        )
+
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        matrix = self.matrix
+        if rows.shape[-1] != matrix.inputs:
+            raise ValueError(f"rows of {rows.shape[-1]} values for a weight of {matrix.inputs}")
+        inputs = rows.float().contiguous()
+        result = inputs.new_empty((*rows.shape[:-1], matrix.outputs))
+        count = inputs.numel() // matrix.inputs
+        self.kernels.call("project", matrix, address(inputs), count, address(result))
+        return result.to(rows.dtype)
+
+
+def _pack(weight: torch.Tensor) -> torch.Tensor:
+    outputs, inputs = weight.shape
+    padding = (0, inputs % 2 if weight.dtype == torch.int8 else 0, 0, -outputs % _PANEL)
+    panels = (F.pad(weight, padding) if any(padding) else weight).unflatten(0, (-1, _PANEL))
+    if weight.dtype == torch.int8:  # Two inputs lie side by side.
+        panels = panels.unflatten(2, (-1, 2)).transpose(1, 2)
+    elif weight.dtype == torch.bfloat16:  # Outputs i and i + 8 do.
+        panels = panels.unflatten(1, (2, -1)).permute(0, 3, 2, 1)
+    else:
+        panels = panels.transpose(1, 2)
+    return panels.contiguous()

@@ -1,0 +1,26 @@
+"""Builds the CPU kernels. Without a C compiler the install goes on, and torch does their work."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+NATIVE = Path("omni_runtime/engine/native")
+BUILDS = {"portable": []}
+if platform.machine() == "x86_64":
+    BUILDS["avx2"] = ["-mavx2", "-mfma"]
+
+setup(
+    ext_modules=[
+        Extension(
+            f"omni_runtime.engine.native._{build}",
+            sources=sorted(path.as_posix() for path in NATIVE.glob("*.c")),
+            depends=sorted(path.as_posix() for path in NATIVE.glob("*.h")),
+            libraries=["m"],
+            extra_compile_args=["-O2", "-g0", "-std=gnu11", "-fvisibility=hidden", *flags],
+            optional=True,
+            py_limited_api=True,  # They are plain libraries, which ctypes loads.
+        )
+        for build, flags in BUILDS.items()
+    ]
+)

@@ -1,0 +1,163 @@
+"""The CPU kernels, in each build, against torch in float64 and against the decoder's torch path."""
+
+import platform
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny_engine import assert_same, engine_for, random_decoder, random_ids, request, run
+
+from omni_runtime.engine import linear
+from omni_runtime.engine.decoder import default_rope_frequencies
+from omni_runtime.engine.linear import decoder_projection, quantize
+from omni_runtime.engine.native.library import best_kernels, load_build
+from omni_runtime.engine.native.matrix import PackedLinear
+
+FORMATS = (torch.float32, torch.bfloat16, torch.int8)
+
+
+@pytest.fixture(params=["avx2", "portable"])
+def kernels(request):
+    return load_build(request.param) or pytest.skip(f"no {request.param} build for this machine")
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def packed(kernels, weight, bias, dtype):
+    """And the weight that it stands for."""
+    if dtype != torch.int8:
+        return PackedLinear(kernels, weight.to(dtype), bias), weight.to(dtype).double()
+    rounded, scales = quantize(weight)
+    return PackedLinear(kernels, rounded, bias, scales), rounded.double() * scales[:, None]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+def test_the_install_built_the_kernels():
+    assert load_build("portable"), "run `make install`"
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    assert best_kernels().build == ("avx2" if has_avx2 else "portable")
+    assert best_kernels().launch or platform.system() != "Linux"
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 8), (37, 51), (200, 64), (50, 2100)])
+def test_a_product_equals_float64(kernels, dtype, outputs, inputs):
+    bias = randn(outputs, seed=1) if outputs % 2 else None
+    project, weight = packed(kernels, randn(outputs, inputs) / inputs**0.5, bias, dtype)
+    for count in (0, 1, 2, 3, 4, 5, 6, 7, 16, 101):
+        rows = randn(count, inputs, seed=count + 2)
+        expected = F.linear(rows.double(), weight, None if bias is None else bias.double())
+        tolerance = 3e-4 if dtype == torch.int8 else 1e-5
+        torch.testing.assert_close(project(rows).double(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, threads, dtype):
+    project, _ = packed(kernels, randn(83, 130), randn(83), dtype)
+    rows = randn(23, 130) * torch.logspace(-6, 6, 23)[:, None]
+    rows[5, 7], rows[9, 0] = torch.nan, torch.inf
+    threads(1)
+    alone = torch.stack([project(row) for row in rows])
+    assert alone.isfinite().all(1).tolist() == [row not in (5, 9) for row in range(23)]
+    for count in (1, 2, 3):
+        threads(count)
+        torch.testing.assert_close(project(rows), alone, atol=0, rtol=0, equal_nan=True)
+
+
+def test_int8_survives_extreme_rows(kernels):
+    width = 20_000  # At full scale, 517 such products would overflow an int32.
+    project, weight = packed(kernels, torch.ones(3, width), None, torch.int8)
+    rows = torch.stack([torch.ones(width), -torch.ones(width), torch.zeros(width)])
+    torch.testing.assert_close(project(rows).double(), rows.double() @ weight.T, atol=0, rtol=1e-3)
+
+    weight, row = randn(16, 64), randn(1, 64, seed=1)
+    weight[:, 0], row[0, 0] = 0, 500  # With 8-bit inputs, the others would round to zero.
+    project, weight = packed(kernels, weight, None, torch.int8)
+    torch.testing.assert_close(project(row).double(), row.double() @ weight.T, atol=0.15, rtol=0)
+
+
+def test_rows_of_any_layout_or_a_clear_error(kernels):
+    project, _ = packed(kernels, randn(20, 12), None, torch.float32)
+    rows = randn(12, 5, 2).permute(2, 1, 0)
+    assert torch.equal(project(rows), project(rows.reshape(10, 12)).view(2, 5, 20))
+    assert project(rows.bfloat16()).dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="rows of 11 values for a weight of 12"):
+        project(randn(2, 11))
+
+
+@pytest.mark.skipif(not load_build("avx2"), reason="float32 is left to torch")
+def test_float32_is_kept_in_half_the_memory_only_if_no_bit_is_lost():
+    weight, rows = randn(40, 24).bfloat16().float(), randn(3, 24)
+    narrow = decoder_projection(weight, None, None)
+    assert narrow._panels.dtype == torch.bfloat16
+    assert torch.equal(narrow(rows), PackedLinear(narrow.kernels, weight)(rows))
+    weight[-1, -1] *= 1 + 2**-20
+    assert decoder_projection(weight, None, None)._panels.dtype == torch.float32
+
+
+def decoder_on(kernels, monkeypatch, **options):
+    """In float32, which otherwise takes only the AVX2 build."""
+    with monkeypatch.context() as patch:
+        patch.setattr(linear, "best_kernels", lambda: kernels)
+        if kernels:
+            patch.setattr(kernels, "build", "avx2")
+        decoder = random_decoder(**options)
+    assert (decoder._fused is None) == (kernels is None)
+    return decoder
+
+
+def requests(lengths):
+    return [request(str(n), random_ids(n, n), 5, hidden_from=0) for n in lengths]
+
+
+SHAPES = {
+    "two heads a key": {"qkv_bias": True, "output_bias": True, "mlp_bias": True},
+    "one head a key": {"num_kv_heads": 4, "qk_norm": True},
+    "three heads a key": {"num_heads": 9, "num_kv_heads": 3, "rope_sections": (2, 3, 3)},
+    "more heads than lanes": {
+        "num_heads": 10,
+        "num_kv_heads": 1,
+        "head_dim": 48,
+        "rope_frequencies": default_rope_frequencies(1e4, 48),
+    },
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_fused_layers_equal_the_torch_path(kernels, monkeypatch, shape):
+    lengths = (1, 2, 15, 31, 127, 530)  # Their replies cross the points where keys are split.
+    plain = decoder_on(None, monkeypatch, **SHAPES[shape])
+    expected = run(engine_for(plain), requests(lengths))
+    fused = decoder_on(kernels, monkeypatch, **SHAPES[shape])
+    for page_size, budget in ((16, 2048), (3, 37)):
+        engine = engine_for(fused, 250, page_size, max_num_batched_tokens=budget)
+        engine._cache.fill_(torch.nan)
+        assert_same(run(engine, requests(lengths)), expected)
+
+
+def test_a_request_has_the_same_bits_in_any_batch_on_any_threads(kernels, monkeypatch, threads):
+    decoder, lengths = decoder_on(kernels, monkeypatch), (3, 40, 150)
+    threads(3)
+    together = run(engine_for(decoder), requests(lengths))
+    threads(1)
+    for sequence in requests(lengths):
+        alone = run(engine_for(decoder), [sequence])[sequence.request_id]
+        for ours, theirs in zip(alone, together[sequence.request_id], strict=True):
+            assert torch.equal(ours.hidden, theirs.hidden)
+
+
+def test_sizes_that_are_not_whole_vectors_take_the_torch_path(monkeypatch):
+    sizes = {"intermediate_size": 50, "head_dim": 6}
+    sizes["rope_frequencies"] = default_rope_frequencies(1e4, 6)
+    expected = run(engine_for(decoder_on(None, monkeypatch, **sizes)), requests([9]))
+    assert_same(run(engine_for(random_decoder(**sizes)), requests([9])), expected)
