@@ -26,10 +26,14 @@ export class Player {
   }
 
   add(base64) {
-    const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+    // Plain loops: `Uint8Array.from` with a function is slow enough to hold up the text.
+    const characters = atob(base64);
+    const bytes = new Uint8Array(characters.length);
+    for (let i = 0; i < bytes.length; i++) bytes[i] = characters.charCodeAt(i);
     const samples = new Int16Array(bytes.buffer);
     const buffer = context.createBuffer(1, samples.length, RATE);
-    buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
+    const channel = buffer.getChannelData(0);
+    for (let i = 0; i < samples.length; i++) channel[i] = samples[i] / 32768;
 
     const now = Math.ceil(context.currentTime * RATE);
     if (this.#nextSample <= now) {
