@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,19 +38,26 @@ Report = dict[str, Any]
 
 @dataclass
 class Server:
-    url: str
-    process: psutil.Process
+    process: subprocess.Popen[str]
+
+    @cached_property
+    def url(self) -> str:
+        """Waits until it has started."""
+        for line in self.process.stdout or ():
+            if ready := re.match(r"Serving .* at (\S+)", line):
+                return ready[1]
+        raise SystemExit("the server did not start")
 
     def bench(self, flags: str) -> Report:
         """The command's report, and the CPU time that the gateway took meanwhile."""
+        command = [*COMMAND, "bench", "--url", self.url, *flags.split(), "--json"]
         with tempfile.TemporaryDirectory() as folder:
             path, before = Path(folder) / "report.json", self._cpu_s()
-            command = [*COMMAND, "bench", "--url", self.url, *flags.split(), "--json", str(path)]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            subprocess.run([*command, str(path)], check=True, stdout=subprocess.DEVNULL)
             return json.loads(path.read_text("utf-8")) | {"gateway_cpu_s": self._cpu_s() - before}
 
     def _cpu_s(self) -> float:
-        times = self.process.cpu_times()
+        times = psutil.Process(self.process.pid).cpu_times()
         return times.user + times.system
 
 
@@ -58,11 +66,7 @@ def serve(deploy_config: str, *flags: str) -> Iterator[Server]:
     command = [*COMMAND, "serve", "--port", "0", "--deploy-config", deploy_config, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            for line in process.stdout or ():
-                if ready := re.match(r"Serving .* at (\S+)", line):
-                    yield Server(ready[1], psutil.Process(process.pid))
-                    return
-            raise SystemExit("the server did not start")
+            yield Server(process)
         finally:
             process.terminate()
 
@@ -93,12 +97,11 @@ def through_the_api(omni: Omni, like: Report) -> Report:
 
 def alternate(server: Server, omni: Omni, flags: str, rounds: int) -> list[tuple[Report, Report]]:
     """Pairs of HTTP and API runs, in the order AB BA AB, so that the machine's drift cancels."""
-    like = server.bench(flags)  # Not counted: it fills each side's caches alike.
-    through_the_api(omni, like)
-    pairs = []
+    pairs: list[tuple[Report, Report]] = []
     for index in range(rounds):
-        first = through_the_api(omni, like) if index % 2 else None
-        pairs.append((server.bench(flags), first or through_the_api(omni, like)))
+        api = through_the_api(omni, pairs[0][0]) if index % 2 else None
+        http = server.bench(flags)
+        pairs.append((http, api or through_the_api(omni, http)))
     return pairs
 
 
