@@ -8,6 +8,8 @@ COPY . /source
 # PyTorch's wheels bring CUDA's libraries. KubeRay's health probes need ray[default].
 RUN /opt/venv/bin/pip install --no-cache-dir --constraint /source/constraints.txt \
     "/source[piper]" "ray[default]"
+# pip goes on if the kernels do not compile. An image should not be slow without a word.
+RUN ls /opt/venv/lib/python3.11/site-packages/omni_runtime/engine/native/*.so
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/venv /opt/venv
