@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint format benchmark check-speech
+.PHONY: install demo test lint format benchmark check-speech gpu-check
 
 install: $(INSTALLED)
 
@@ -33,3 +33,7 @@ check-speech: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/against_baseline.py
+
+# It installs nothing, so that it can use the torch that a GPU machine comes with.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
