@@ -30,6 +30,7 @@ from tiny_engine import (
 )
 
 from omni_runtime.engine import fast_paths
+from omni_runtime.engine.attention import attend_singly
 from omni_runtime.engine.decode_graphs import DecodeGraphs
 from omni_runtime.engine.sampler import shape_logits
 from omni_runtime.engine.sequence import CrossSpan
@@ -166,6 +167,14 @@ def test_a_faulty_graph_is_replaced_by_the_plain_step(monkeypatch, caplog, fault
     (message,) = caplog.messages
     assert message.startswith("Decoding by CUDA graphs failed") and fault in message
     assert_same(run(engine, [request("r", random_ids(20))]), expected)
+
+
+def test_padded_attention_that_ignores_its_mask_is_noticed(monkeypatch, caplog):
+    turn_on_fast_paths(monkeypatch)
+    unmasked = "omni_runtime.engine.decode_graphs.attend_singly"
+    monkeypatch.setattr(unmasked, lambda queries, pages, _: attend_singly(queries, pages, None))
+    assert engine_for(random_decoder(dtype=torch.bfloat16)).graphs is None
+    assert "differs" in caplog.text
 
 
 def test_a_capture_that_raises_is_ended(monkeypatch):

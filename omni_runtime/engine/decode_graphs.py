@@ -66,6 +66,11 @@ class DecodeGraphs:
 
     def run(self, shape: _Shape, slices: list[Slice], embedded: torch.Tensor) -> torch.Tensor:
         """The hidden states, which last until the next run."""
+        self._load(shape, slices, embedded)
+        self._replays[shape]()
+        return self._rows[: len(slices)]
+
+    def _load(self, shape: _Shape, slices: list[Slice], embedded: torch.Tensor) -> None:
         count, size = len(slices), self._page_size
         plan = np.empty((shape[0], _PAGES + shape[1]), np.int64)
         plan[:count, _AXES] = positions_of(slices, self._decoder)
@@ -80,8 +85,6 @@ class DecodeGraphs:
             self._rows[count : shape[0]] = embedded[-1]
         self._plans[shape].copy_(upload(torch.from_numpy(plan), self._cache.device))
         clear_new_pages(self._cache, slices)
-        self._replays[shape]()
-        return self._rows[:count]
 
     def _step(self, plan: torch.Tensor) -> None:
         rows = self._rows[: len(plan)]
@@ -106,29 +109,31 @@ class DecodeGraphs:
         return attend
 
     def _compare(self, length: int) -> None:
-        """Each graph against the plain step, on up to three positions of one random context."""
-        decoder, cache, size = self._decoder, self._cache, self._page_size
+        """Each graph, on up to three positions of one random context.
+
+        Over many layers, two right kernels drift far apart in bfloat16. So a replay is compared
+        with the same kernels launched one by one, and its attention with the plain one for a layer.
+        """
+        cache, size, config = self._cache, self._page_size, self._decoder.config
         sequence = Sequence("check", SamplingParams(), [])
         sequence.pages = list(reversed(range(-(-length // size))))
-        context = fast_paths.random_like((len(sequence.pages), *cache.shape[2:]), cache, 0)
         ends = sorted({length, -(-length // 2), min(2, length)}, reverse=True)
-
-        def outcome(slices: list[Slice], shape: _Shape | None) -> list[torch.Tensor]:
-            cache[:, : len(context)] = context
-            ids = [piece.end % decoder.config.vocab_size for piece in slices]
-            embedded = decoder.embed(upload(ids, cache.device))
-            if shape:
-                hidden = self.run(shape, slices, embedded)
-            else:
-                positions = upload(positions_of(slices, decoder), cache.device)
-                hidden = decoder.forward(embedded, positions, PagedAttention(cache, slices))
-            written = [cache[:, sequence.pages[p.start // size], p.start % size] for p in slices]
-            return [hidden, torch.stack(written)]
-
-        plain: dict[int, list[torch.Tensor]] = {}
-        for shape in self._plans:
-            slices = [Slice(sequence, end - 1, end) for end in ends[: shape[0]]]
-            if len(slices) not in plain:
-                plain[len(slices)] = outcome(slices, None)
-            for pair in zip(outcome(slices, shape), plain[len(slices)], strict=True):
-                fast_paths.require_close(*pair)
+        context = fast_paths.random_like((len(sequence.pages), *cache.shape[2:]), cache, 0)
+        embedded = fast_paths.random_like((len(ends), config.hidden_size), cache, 1)
+        heads = [config.num_heads, 2 * config.num_kv_heads]
+        qkv = fast_paths.random_like((len(ends), sum(heads), config.head_dim), cache, 2)
+        for shape, plan in self._plans.items():
+            slices = [Slice(sequence, end - 1, end) for end in ends[: len(plan)]]
+            count, hidden, attended = len(slices), [], []
+            for step in (self._replays[shape], partial(self._step, plan)):
+                cache[:, : len(context)] = context
+                self._load(shape, slices, embedded[:count])
+                step()
+                hidden.append(self._rows[:count].clone())
+            fast_paths.require_close(*hidden)
+            padded = qkv[torch.arange(len(plan), device=plan.device).clamp_(max=count - 1)]
+            plain = PagedAttention(cache, slices)
+            for attention, rows in ((self._attention(plan), padded), (plain, qkv[:count])):
+                cache[0, : len(context)] = context
+                attended.append(attention(0, *rows.split(heads, 1))[:count])
+            fast_paths.require_close(*attended)
