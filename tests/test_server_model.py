@@ -10,7 +10,7 @@ import pytest
 from helpers import media, write_video
 from server_stages import user
 from serving import serving
-from test_server import SPOKEN, clip
+from test_server import SPOKEN, clip, events
 
 from omni_runtime import AsyncOmni, SamplingParams
 from omni_runtime.outputs import join
@@ -84,6 +84,8 @@ def test_speech_equals_the_python_apis_and_piper_refuses_a_clip(server):
     fields = {"model": "omni", "input": "Say this.", "voice": "tiny", "response_format": "pcm"}
     expected = directly(server, {"speak": "Say this."})["audio"].audio
     check_samples(server.client.audio.speech.create(**fields).content, expected)
+    done = events(server.client.audio.speech.create(**fields, stream_format="sse").text)[-1]
+    assert done["usage"]["input_tokens"] == len("Say this.")  # A token is a byte.
     assert server.client.audio.speech.create(**fields | {"input": "..."}).content == b""
     url = f"data:;base64,{encoded(clip(900))}"
     with pytest.raises(openai.BadRequestError, match="cannot clone"):

@@ -161,9 +161,10 @@ class Ticket:
                 stage_id = stage.input
 
     def metrics(self) -> dict[str, Any]:
+        num_read = len(self._prompt_token_ids or ())  # Known only if the caller gets the text.
         samples = max((output.samples for output in self.delivered.values()), default=0)
         return {
-            "num_tokens_in": len(self._prompt_token_ids or ()),
+            "num_tokens_in": int(self.usage.get(0, {}).get("num_tokens_in", num_read)),
             "num_tokens_out": int(self.usage.get(0, {}).get("num_tokens_out", len(self.draws[0]))),
             "audio_duration_s": samples / SAMPLE_RATE,
             **self._first_ms,

@@ -42,7 +42,7 @@ class Run:
         self._kept_bytes = self._made = self._sent_to_caller = 0
         self._draws: defaultdict[int, list[int]] = defaultdict(list)
         self._usage: dict[int, dict[str, float]] = {}
-        self._started, self._tokens_out = time.perf_counter(), 0
+        self._started, self._tokens_in, self._tokens_out = time.perf_counter(), 0, 0
         self.follow(opening.route)
 
     def request(self, opening: Open, is_dropped: Any) -> Request:
@@ -86,11 +86,13 @@ class Run:
         if own := chunk.token_ids if chunk.draws is None else chunk.draws:
             self._draws[stage_id] += own
         draws, self._draws = dict(self._draws), defaultdict(list)
+        self._tokens_in = self._tokens_in or len(chunk.prompt_token_ids or ())
         self._tokens_out += len(chunk.token_ids)
         if chunk.last:
             self.is_finished = True
             gen_ms = 1000 * (time.perf_counter() - self._started)
             own_usage = {"gen_ms": gen_ms, "num_tokens_out": self._tokens_out}
+            own_usage["num_tokens_in"] = self._tokens_in
             usage = self._usage | {stage_id: own_usage | {"peak_memory_mb": peak_memory_mb}}
         message = Numbered(self.id, self._made, chunk, draws, usage, time.time())
         self._made += 1
