@@ -251,6 +251,25 @@ def test_a_bad_speech_request(server, fields, param, problem):
     assert (caught.value.param, caught.value.type) == (param, "invalid_request_error")
 
 
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"messages": []}, "at least 1"),
+        ({"temperature": -1}, "temperature"),
+        ({"n": 2}, "leave it out, or give 1"),
+        ({"top_logprobs": 2}, "needs 'logprobs'"),
+        ({"stop": ["a"] * 4097}, "4,096 characters"),
+        ({"bad_words": ["a" * 4097]}, "4,096 characters"),
+        ({"sampling_params_list": [{"stop_token_ids": [1] * 4097}]}, "4,096"),
+        ({"sampling_params_list": [{"prompt_logprobs": 1}]}, "not supported"),
+        ({"sampling_params_list": [{}] * 4}, "4 entries for 3"),
+    ],
+)
+def test_a_bad_chat_request(server, fields, problem):
+    with pytest.raises(openai.BadRequestError, match=problem):
+        ask(server, extra_body=fields)
+
+
 @pytest.mark.parametrize("body", [b"", b"[]", b"{", b"\xff", b'{"input": NaN}', b"[" * 9999])
 def test_a_body_that_is_no_json_object(server, body):
     for route in ("chat/completions", "audio/speech"):

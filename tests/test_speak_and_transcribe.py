@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from omni_runtime import ConfigError, InputError, Omni, SamplingParams
 from omni_runtime.engine.engine import Engine
+from omni_runtime.jobs.requests import Shared, build_request
 from omni_runtime.prompts import parse_prompt
 from omni_runtime.stage import Chunk, Request
 from omni_stages.minicpmo.token2wav.voices import voice_names
@@ -96,6 +97,17 @@ def test_a_model_without_ears_transcribes_past_its_context(piper, monkeypatch):
 def test_bad_prompts(piper, prompt, problem):
     with pytest.raises(InputError, match=problem):
         piper.generate(prompt)
+
+
+def test_a_jobs_row_may_have_either_form(tmp_path):
+    shared = Shared([], None, {}, {}, [])
+    spoken, _ = build_request({"speak": "Hi."}, tmp_path, shared)
+    heard, _ = build_request({"transcribe": "a.wav"}, tmp_path, shared)
+    assert (spoken.prompt.task, spoken.prompt.text) == ("speak", "Hi.")
+    assert (heard.prompt.task, heard.prompt.media) == (
+        "transcribe",
+        {"audio": [tmp_path / "a.wav"]},
+    )
 
 
 def test_a_stage_that_has_no_such_task_never_gets_it():

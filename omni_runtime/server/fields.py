@@ -15,6 +15,7 @@ Voice = str | dict[Literal["id"], str]
 # Parsing holds the interpreter's lock, and a small value takes far more memory than its text.
 _MAX_JSON_VALUES = 500_000
 _SLICE_BYTES = 2**20
+_MAX_LIST_SIZE = 4096  # These lists are gone through at each step, which all requests share.
 
 
 class Fields(BaseModel):
@@ -75,4 +76,15 @@ def sampling_params(values: Mapping[str, Any]) -> SamplingParams:
     for key in values.keys() - SamplingParams.model_fields.keys():
         hint = suggest(key[:100], SamplingParams.model_fields)
         raise InputError(f"sampling parameters: unknown key '{key}'; {hint}")
-    return SamplingParams(**{key: value for key, value in values.items() if value is not None})
+    params = SamplingParams(**{key: value for key, value in values.items() if value is not None})
+    if params.prompt_logprobs is not None:
+        raise unsupported("prompt_logprobs")
+    sizes = {
+        "stop": sum(map(len, params.stop)),
+        "bad_words": sum(map(len, params.bad_words)),
+        "stop_token_ids": len(params.stop_token_ids),
+    }
+    for key, size in sizes.items():
+        if size > _MAX_LIST_SIZE:
+            raise ApiError(f"'{key}' may hold {_MAX_LIST_SIZE:,} characters or ids in all", key)
+    return params

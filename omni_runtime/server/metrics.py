@@ -5,7 +5,13 @@ from contextlib import aclosing
 from types import SimpleNamespace
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ..deploy.schema import StageConfig
@@ -45,6 +51,7 @@ class Metrics:
         self._model, self._in_flight = model, in_flight
         self._stage_names = {stage.stage_id: stage.name for stage in stages}
         self._registry = CollectorRegistry()
+        disable_created_metrics()  # They would be a further series beside each counter.
 
         def make(kind: Any, name: str, meaning: str, *labels: str, **options: Any) -> Any:
             names = ("model_name", *labels)
