@@ -17,7 +17,9 @@ PACKAGES = {
     "omni_stages": "stages",
     "omni_deploy_configs": "deploy_configs",
 }
-NEEDED = "torch transformers pydantic yaml psutil msgpack PIL jinja2 onnx onnxruntime pytest"
+NEEDED = (
+    "torch torchvision transformers pydantic yaml psutil msgpack PIL jinja2 onnx onnxruntime pytest"
+)
 
 
 def main() -> None:

@@ -29,6 +29,7 @@ from tiny_engine import (
     run,
 )
 
+from omni_runtime.deploy.loader import load_deploy_config
 from omni_runtime.engine import fast_paths
 from omni_runtime.engine.attention import attend_singly
 from omni_runtime.engine.decode_graphs import DecodeGraphs
@@ -91,6 +92,17 @@ def test_padded_replays_give_the_plain_results(monkeypatch, variant, device):
     shapes = watch_shapes(monkeypatch)
     assert_same(run(fast, traffic(decoder.config)), run(plain, traffic(decoder.config)))
     assert {(3, 4, 32), (3, 4, 64), (2, 2, 64), (1, 1, 32)} <= set(shapes)
+
+
+def test_enforce_eager_reaches_every_stage_that_has_graphs():
+    config = load_deploy_config(
+        "minicpmo_4_5", {"enforce_eager": True, "stage_1_enforce_eager": False}
+    )
+    assert [stage.settings["cuda"]["enforce_eager"] for stage in config.stages] == [
+        True,
+        False,
+        True,
+    ]
 
 
 def mean_error(results, exact):

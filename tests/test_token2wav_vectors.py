@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from gpu_stand_ins import turn_on_fast_paths
 from helpers import build_stage, run_stage, tokens_of
 from minicpmo_vectors import SOUNDS, TINY, VECTORS, assert_matches, needs_vectors, tensors_of
 from safetensors.torch import load_file
@@ -81,9 +82,13 @@ def test_a_whole_utterance(build, name, monkeypatch):
     assert_matches(chunk.audio, expected["waveform"], "waveform")
 
 
-def test_a_stream(build, name, monkeypatch):
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_stream(build, name, monkeypatch, padded):
+    turn_on_fast_paths(monkeypatch)
     case, expected = SOUNDS[name], tensors_of(SOUNDS[name])
-    chunks, calls = speak(build(), case, monkeypatch)
+    stage = build(enforce_eager=not padded, max_num_seqs=1, max_voice_seconds=8)
+    assert bool(stage.networks.flow.graphs) == padded
+    chunks, calls = speak(stage, case, monkeypatch)
     steps = zip(case["stream_calls"], chunks, calls, strict=True)
     for index, (theirs, chunk, (mu, offset, mel)) in enumerate(steps):
         assert (chunk.last, offset) == (theirs["last"], theirs["noise_offset"])
