@@ -10,7 +10,7 @@ from ..deploy.placement import WorkerPlan
 if TYPE_CHECKING:
     from .ticket import Ticket
 
-# One request that crashes a stage takes five deaths to find out, and two take six.
+# More than it takes to find a request that crashes a stage: two deaths in company, three alone.
 _FAILED_AT_STRIKES, _STRIKES_FOR_A_FAILED_START = 8, 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 30.0
 _CALM_TICKS = 60

@@ -106,7 +106,11 @@ class Router:
     def _send_route(self, ticket: Ticket, opens: bool, spared: set[int]) -> None:
         """To each run that no other feeds. One whose producer is in `spared` may work on."""
         hops = [attempt.hop for attempt in ticket.attempts.values()]
-        route, ticket.quiet_ticks = Route(ticket.request_id, ticket.route_version, hops), 0
+        missing, ticket.quiet_ticks = ticket.missing_stages(), 0
+        to_be_read = [
+            s.input for s in ticket.stages if s.stage_id in missing and s.input is not None
+        ]
+        route = Route(ticket.request_id, ticket.route_version, hops, to_be_read)
         for hop in hops:
             if opens and hop.input is None:
                 self._outbox.put(hop.address, Open(hop.run, route, ticket.voice, ticket.prompt))

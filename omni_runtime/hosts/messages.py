@@ -44,6 +44,8 @@ class Route:
     request_id: str
     version: int
     hops: list[Hop]
+    to_be_read: list[int] = field(default_factory=list)
+    """The stages that feed those left out. They must keep their chunks from the first."""
 
 
 @dataclass(frozen=True)

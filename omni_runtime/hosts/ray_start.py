@@ -15,6 +15,7 @@ import ray
 from ray._private import auto_init_hook, ray_constants, services
 
 from ..errors import ConfigError
+from .reaper import children_end_with
 
 _MIN_STORE_BYTES, _MAX_STORE_BYTES = 80 * 2**20, 2 * 2**30
 _LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "[::1]")
@@ -57,8 +58,10 @@ def ray_session(address: str | None = None, *, num_gpus: int | None = None) -> I
 
 
 @contextmanager
-def _connection(address: str | None, num_gpus: int | None) -> Iterator[None]:
-    """Ray reads its switches at import, so each is set in the environment, for its child
+def no_outside_contact(loopback: bool = True) -> Iterator[None]:
+    """Whatever Ray starts inside this context contacts nothing but its own cluster.
+
+    Ray reads its switches at import, so each is set in the environment, for its child
     processes, and on its constant, for this one. `patch` raises if Ray drops a name.
     """
     with ExitStack() as stack:
@@ -68,19 +71,27 @@ def _connection(address: str | None, num_gpus: int | None) -> Iterator[None]:
         stack.enter_context(
             mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
         )
-        if address is None or address.rpartition(":")[0] in _LOOPBACK_HOSTS:
+        if loopback:
             # Despite its name, this is what keeps Ray on loopback, on Linux too.
             stack.enter_context(_environment("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"))
             stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         # The dashboard process starts even when it is switched off, and probes cloud metadata
         # services before it reads the opt-out. No setting prevents that.
         stack.enter_context(mock.patch.object(services, "start_api_server", _no_dashboard))
+        yield
+
+
+@contextmanager
+def _connection(address: str | None, num_gpus: int | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        is_local = address is None or address.rpartition(":")[0] in _LOOPBACK_HOSTS
+        stack.enter_context(no_outside_contact(loopback=is_local))
         embedded = {
             "include_dashboard": False,
             "object_store_memory": _store_bytes(),
             "num_gpus": num_gpus,
         }
-        closed = threading.Event()
+        closed, after_shutdown = threading.Event(), stack.enter_context(ExitStack())
         stack.callback(closed.set)
         stack.callback(ray.shutdown)
         options = {} if address else embedded
@@ -91,6 +102,11 @@ def _connection(address: str | None, num_gpus: int | None) -> Iterator[None]:
         except (ConnectionError, ValueError) as error:
             action = f"join the Ray cluster at '{address}'" if address else "start Ray"
             raise ConfigError(f"cannot {action}: {error}") from error
+        if address is None:
+            # If this process is killed, Ray's agents would try to report that for a minute.
+            processes = ray._private.worker._global_node.all_processes
+            (raylet,) = processes[ray_constants.PROCESS_TYPE_RAYLET]
+            after_shutdown.enter_context(children_end_with(raylet.process.pid))
         yield
 
 

@@ -126,16 +126,23 @@ class Run:
             while link.sent < min(self._made, link.acknowledged + link.hop.window):
                 self._outbox.put(link.hop.address, replace(self._kept[link.sent], run=link.hop.run))
                 link.sent += 1
-        while self._kept_bytes > MAX_KEPT_BYTES:
+        while self._kept_bytes > MAX_KEPT_BYTES and not self._awaits_consumer:
             oldest = self._made - len(self._kept)
             if oldest >= min((link.sent for link in self._links.values()), default=self._made):
                 break
             self._kept_bytes -= _size(self._kept.pop(oldest).chunk)
 
     @property
+    def _awaits_consumer(self) -> bool:
+        return self.hop.stage_id in self._route.to_be_read and len(self._kept) == self._made
+
+    @property
     def is_ahead(self) -> bool:
         """Whether it has made a chunk for which a consumer has no room."""
-        return self._async_chunk and any(link.sent < self._made for link in self._links.values())
+        if not self._async_chunk:
+            return False
+        is_overfull = self._kept_bytes > MAX_KEPT_BYTES and self._awaits_consumer
+        return is_overfull or any(link.sent < self._made for link in self._links.values())
 
     def on_ack(self, ack: Ack) -> None:
         if link := self._links.get(ack.consumer):

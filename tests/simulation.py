@@ -1,0 +1,293 @@
+"""The real coordinator, stage drivers and scheduler on one thread, over a network that misbehaves.
+
+The stages draw at random and ignore their seeds, so a reply stays whole across a fault only if
+its draws are forced. Each sample carries a checksum of all the codes before it.
+"""
+
+import random
+from collections import defaultdict, deque
+
+import numpy as np
+from helpers import TOY
+
+from omni_runtime import SamplingParams
+from omni_runtime.coordinator import Coordinator, Ticket
+from omni_runtime.deploy.loader import load_deploy_config
+from omni_runtime.deploy.placement import plan_workers
+from omni_runtime.engine.scheduler import Scheduler
+from omni_runtime.engine.sequence import Sequence
+from omni_runtime.hosts.driver import StageDriver
+from omni_runtime.hosts.messages import CALLER
+from omni_runtime.prompts import ParsedPrompt, Prompt
+from omni_runtime.stage import Chunk, Stage, StageContext
+from omni_runtime.timeline import Recorder
+
+PAGES, PAGE_SIZE = 24, 4
+KILL, RAISE = 901, 902
+"""In a prompt, these end the thinker's process, or its step, at the reply's third token."""
+
+
+class Killed(BaseException):
+    pass
+
+
+def checksum(before, code):
+    return (31 * before + code) % 9973
+
+
+class Thinker(Stage):
+    def __init__(self, rng):
+        super().__init__(None, StageContext())
+        self.scheduler = Scheduler(PAGES, PAGE_SIZE, 4, 12, max_kept_pages=6)
+        self.rng, self.live, self.cache, self.batch_limit = rng, {}, {}, None
+
+    def add(self, request, prepared):
+        sequence = Sequence(request.request_id, request.sampling, list(request.prompt.token_ids))
+        sequence.forced_ids = deque(request.forced_draws)
+        self.live[request.request_id] = sequence
+        self.scheduler.add(sequence)
+
+    def has_work(self):
+        return self.scheduler.has_work()
+
+    def step(self):
+        slices = self.scheduler.schedule()
+        if self.batch_limit and len(slices) > self.batch_limit:
+            raise MemoryError
+        return [chunk for piece in slices if (chunk := self.compute(piece))]
+
+    def compute(self, piece):
+        sequence = piece.sequence
+        slots = [(sequence.pages[i // PAGE_SIZE], i % PAGE_SIZE) for i in range(piece.end)]
+        self.cache.update(
+            zip(slots[piece.start :], sequence.token_ids[piece.start :], strict=False)
+        )
+        assert [self.cache[slot] for slot in slots] == sequence.token_ids[: piece.end]
+        sequence.num_cached = piece.end
+        if piece.end < len(sequence.token_ids):
+            return None
+        if sequence.num_sampled == 2 and sequence.token_ids[0] in (KILL, RAISE):
+            raise Killed if sequence.token_ids[0] == KILL else RuntimeError("the step broke")
+        token = sequence.forced_ids.popleft() if sequence.forced_ids else self.rng.randrange(100)
+        reason = sequence.finish_reason(token, PAGES * PAGE_SIZE)
+        sequence.append(token)
+        if reason:
+            self.drop(sequence.request_id)
+        return Chunk(sequence.request_id, f"{token} ", [token], finish_reason=reason)
+
+    def hold(self, request_id, held):
+        self.live[request_id].held = held
+
+    def drop(self, request_id):
+        if sequence := self.live.pop(request_id, None):
+            self.scheduler.remove(sequence)
+
+
+class Follower(Stage):
+    """Works through a random number of each request's waiting chunks in a step."""
+
+    def __init__(self, rng):
+        super().__init__(None, StageContext())
+        self.rng, self.live, self.held = rng, {}, set()
+
+    def add(self, request, prepared):
+        self.live[request.request_id] = (deque(), {"forced": deque(request.forced_draws), "sum": 0})
+
+    def receive(self, chunk):
+        self.live[chunk.request_id][0].append(chunk)
+
+    def is_full(self, request_id):
+        return len(self.live[request_id][0]) >= 3
+
+    def hold(self, request_id, held):
+        (self.held.add if held else self.held.discard)(request_id)
+
+    def has_work(self):
+        return any(queue and name not in self.held for name, (queue, _) in self.live.items())
+
+    def step(self):
+        chunks = []
+        for name, (queue, state) in list(self.live.items()):
+            if queue and name not in self.held:
+                taken = [queue.popleft() for _ in range(self.rng.randint(1, len(queue)))]
+                chunks.append(Chunk(name, finish_reason=taken[-1].finish_reason))
+                self.fill(chunks[-1], [i for chunk in taken for i in chunk.token_ids], state)
+                if chunks[-1].last:
+                    self.drop(name)
+        return chunks
+
+    def drop(self, request_id):
+        self.live.pop(request_id, None)
+        self.held.discard(request_id)
+
+
+class Talker(Follower):
+    def fill(self, chunk, tokens, state):
+        for token in tokens:
+            forced = state["forced"]
+            chunk.token_ids.append(
+                forced.popleft() if forced else token * 10 + self.rng.randrange(10)
+            )
+
+
+class Vocoder(Follower):
+    def fill(self, chunk, codes, state):
+        samples = []
+        for code in codes:
+            state["sum"] = checksum(state["sum"], code)
+            samples += [code, state["sum"]]
+        chunk.audio = np.array(samples, np.float32)
+
+
+class Reply:
+    def __init__(self, length, modalities):
+        self.length, self.modalities = length, modalities
+        self.deltas, self.ends, self.num_read, self.was_aborted = [], 0, 0, False
+        self.deaths_in_a_row = 0
+
+    def __call__(self, ticket, delta):
+        assert not self.ends, "output after the end"
+        self.ends += delta is None
+        if delta is not None:
+            self.deltas.append(delta)
+            self.deaths_in_a_row *= delta.final_output_type != self.modalities[-1]
+
+    def of(self, kind):
+        return [delta for delta in self.deltas if delta.final_output_type == kind]
+
+    def check(self):
+        """What came is a true start of the reply, and all of it unless it was cut short."""
+        assert self.ends == 1
+        tokens = [token for delta in self.of("text") for token in delta.outputs[0].token_ids]
+        assert "".join(delta.text for delta in self.of("text")) == "".join(f"{t} " for t in tokens)
+        samples = [int(sample) for delta in self.of("audio") for sample in delta.audio.tolist()]
+        codes, total = samples[::2], 0
+        for code, carried in zip(codes, samples[1::2], strict=True):
+            assert carried == (total := checksum(total, code))
+        assert all(code // 10 == token for code, token in zip(codes, tokens, strict=False))
+        if self.ticket.error is None:
+            for kind in self.modalities:
+                finished = [delta.finished for delta in self.of(kind)]
+                assert finished == [False] * (len(finished) - 1) + [True]
+                count = len(tokens if kind == "text" else codes)
+                assert count == self.length or (self.was_aborted and count < self.length)
+
+
+class Simulation:
+    def __init__(self, seed=0, **overrides):
+        self.rng = random.Random(seed)
+        config = load_deploy_config(TOY, overrides, [])
+        plans = plan_workers(config, config.stages, 0)
+        self.plans = {(plan.stages[0].stage_id, plan.replica): plan for plan in plans}
+        self.coordinator = Coordinator(config, plans, self)
+        self.wires, self.jobs = defaultdict(deque), defaultdict(list)
+        self.drivers, self.stages, self.replies = {}, {}, []
+        self.unnoticed = set()
+        for address in self.plans:
+            self.start(address)
+
+    def send(self, address, messages, source=CALLER):
+        self.wires[source, address].append(messages)
+
+    def start(self, address):
+        self.stages[address] = (Thinker, Talker, Vocoder)[address[0]](self.rng)
+        self.drivers[address] = StageDriver(
+            self.plans[address].name,
+            self.stages[address],
+            lambda to, messages: self.send(to, messages, address),
+            lambda job, _: self.jobs[address].append(job),
+            Recorder(),
+        )
+        self.coordinator.on_start(self.plans[address], f"node{address[1]}")
+
+    def kill(self, address):
+        """Some of what it had sent still arrives."""
+        del self.drivers[address], self.stages[address]
+        self.jobs.pop(address, None)
+        for (source, _), wire in self.wires.items():
+            for _ in range(self.rng.randint(0, len(wire)) if source == address else 0):
+                wire.pop()
+        self.unnoticed.add(address)
+
+    def revive(self, address):
+        if address in self.unnoticed:
+            self.unnoticed.remove(address)
+            for reply in self.replies:
+                reply.deaths_in_a_row += not reply.ends
+            self.coordinator.on_death(self.plans[address], "killed")
+        else:
+            self.start(address)
+
+    def submit(self, prompt, length, modalities=("text", "audio")):
+        reply = Reply(length, modalities)
+        reply.ticket = Ticket(f"r{len(self.replies)}", len(self.replies), reply)
+        self.replies.append(reply)
+        sampling = [SamplingParams(max_tokens=length), SamplingParams(), SamplingParams()]
+        parsed = ParsedPrompt(Prompt(token_ids=prompt), modalities=list(modalities))
+        self.coordinator.submit(reply.ticket, parsed, sampling)
+        return reply
+
+    def abort(self, reply):
+        reply.was_aborted = not reply.ends or reply.was_aborted
+        self.coordinator.abort([reply.ticket])
+
+    def read(self, reply):
+        for delta in reply.deltas[reply.num_read :]:
+            reply.num_read += 1
+            self.coordinator.on_read(reply.ticket, delta)
+
+    def carry(self, ends):
+        messages, to = self.wires[ends].popleft(), ends[1]
+        if to == CALLER:
+            self.coordinator.on_messages(messages)
+        elif to in self.drivers:
+            self.drivers[to].handle(messages)
+            self.turn(to)
+
+    def prepare(self, address):
+        jobs = self.jobs[address]
+        jobs.pop(self.rng.randrange(len(jobs)))()()
+        self.turn(address)
+
+    def turn(self, address):
+        try:
+            self.drivers[address].turn()
+        except Killed:
+            self.kill(address)
+
+    def busy_wires(self):
+        return [ends for ends, wire in self.wires.items() if wire]
+
+    def advance(self, frozen=(), is_reading=lambda reply: True):
+        """Do one of the things that could happen next. Returns whether there was any."""
+        choices = [(self.carry, ends) for ends in self.busy_wires() if ends[1] not in frozen]
+        choices += [(self.prepare, address) for address, jobs in self.jobs.items() if jobs]
+        choices += [
+            (self.turn, a) for a, s in self.stages.items() if a not in frozen and s.has_work()
+        ]
+        choices += [
+            (self.revive, a) for a in self.plans if a not in self.drivers and a not in frozen
+        ]
+        unread = [r for r in self.replies if r.num_read < len(r.deltas) and is_reading(r)]
+        choices += [(self.read, reply) for reply in unread]
+        if choices:
+            action, argument = self.rng.choice(choices)
+            action(argument)
+        return bool(choices)
+
+    def settle(self, ticks=40, **options):
+        for _ in range(ticks):
+            while self.advance(**options):
+                pass
+            self.coordinator.tick()
+
+    def check(self):
+        self.settle()
+        for reply in self.replies:
+            reply.check()
+        for address, stage in self.stages.items():
+            assert not stage.live
+            assert not self.drivers[address]._runs, "something is still kept for a replay"
+            assert address[0] or stage.scheduler.num_free_pages == PAGES
+        assert not self.coordinator._router.attempts
+        assert not any(replica.tickets for replica in self.coordinator._router.replicas)

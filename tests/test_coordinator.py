@@ -1,0 +1,156 @@
+"""Recovery, containment and back-pressure, in a simulation that controls every order of events."""
+
+import pytest
+from simulation import KILL, PAGES, RAISE, Simulation
+
+from omni_runtime import EngineDeadError, EngineGenerateError
+from omni_runtime.hosts import run
+
+THINKER, TALKER, VOCODER = (0, 0), (1, 0), (2, 0)
+
+
+def errors(simulation):
+    return [reply.ticket.error for reply in simulation.replies if reply.ticket.error]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_request_ends_once_and_whole_whatever_the_order(seed, monkeypatch):
+    monkeypatch.setattr(run, "MAX_KEPT_BYTES", [64_000_000, 5000][seed % 2])
+    shapes = {
+        "max_requests": [3, 100][seed % 3 > 0],
+        "max_unread_bytes": [4000, 10**6][seed % 5 > 0],
+        **{f"stage_{i}_num_replicas": 1 + (seed >> i) % 2 for i in range(3)},
+        **{f"stage_{i}_max_queued_chunks": [2, 64][seed % 7 > 2] for i in (1, 2)},
+    }
+    simulation = Simulation(seed, **shapes)
+    rng = simulation.rng
+    for _ in range(2500):
+        luck, wires = rng.random(), simulation.busy_wires()
+        if luck < 0.012:
+            prompt = [7] * rng.randint(0, 9) + rng.choices(range(3), k=rng.randint(1, 20))
+            modalities = rng.choice([["text"], ["audio"], ["text", "audio"], ["text", "audio"]])
+            simulation.submit(prompt, rng.randint(1, 30), modalities)
+        elif luck < 0.015 and simulation.replies:
+            simulation.abort(rng.choice(simulation.replies[-6:]))
+        elif luck < 0.018 and simulation.drivers:
+            simulation.kill(rng.choice(list(simulation.drivers)))
+        elif luck < 0.04 and wires:
+            wire = simulation.wires[rng.choice(wires)]
+            wire.insert(rng.randint(1, len(wire)), wire[0])
+        elif luck < 0.048 and wires:
+            simulation.wires[rng.choice(wires)].popleft()
+        elif luck < 0.06:
+            simulation.coordinator.tick()
+        else:
+            simulation.advance()
+    simulation.check()
+    assert len(simulation.replies) > 10
+    for reply in simulation.replies:
+        if reply.ticket.error:  # Bad luck cannot be told from guilt.
+            assert "alone in 3 crashes" in str(reply.ticket.error)
+            assert reply.deaths_in_a_row >= 3
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("poison", "cause"), [(KILL, "alone in 3 crashes"), (RAISE, "step broke")])
+def test_only_the_request_that_breaks_a_stage_fails(poison, cause, seed):
+    simulation = Simulation(seed)
+    for index in range(6):
+        simulation.submit([poison if index == seed else 1, 2, 3], 12)
+    simulation.check()
+    (error,) = errors(simulation)
+    assert isinstance(error, EngineGenerateError)
+    assert str(error).startswith(f"prompt {seed}: ")
+    assert cause in str(error)
+    simulation.coordinator.check_health()
+
+
+def test_a_batch_that_runs_out_of_memory_shrinks():
+    simulation = Simulation()
+    simulation.stages[THINKER].batch_limit = 2
+    for _ in range(8):
+        simulation.submit([1, 2], 20)
+    simulation.check()
+    assert not errors(simulation)
+
+
+def test_text_goes_on_while_the_talker_is_dead_and_speech_follows_its_restart():
+    simulation = Simulation()
+    simulation.kill(TALKER)
+    simulation.revive(TALKER)
+    text, spoken = simulation.submit([1], 9, ["text"]), simulation.submit([2], 9)
+    simulation.settle(frozen=[TALKER])
+    assert text.ends and not spoken.ends
+    assert spoken.of("text")[-1].finished
+    simulation.check()
+    assert not errors(simulation)
+
+
+def test_a_producer_with_too_much_to_keep_waits_for_its_consumer(monkeypatch):
+    monkeypatch.setattr(run, "MAX_KEPT_BYTES", 5000)
+    simulation = Simulation()
+    simulation.kill(TALKER)
+    simulation.revive(TALKER)
+    reply = simulation.submit([1], 30)
+    simulation.settle(frozen=[TALKER])
+    assert len(reply.deltas) == 6
+    simulation.check()
+    assert simulation.drivers[THINKER].totals["stepped"] == 30
+
+
+def test_a_stage_that_cannot_start_again_fails_requests_at_once_until_it_does():
+    simulation = Simulation()
+    coordinator, waiting = simulation.coordinator, simulation.submit([1], 9)
+    simulation.kill(TALKER)
+    simulation.revive(TALKER)
+    pauses = [coordinator.on_death(simulation.plans[TALKER], "no weights", True) for _ in range(5)]
+    assert pauses == sorted(pauses) and 0 < pauses[0] < pauses[-1] <= 30
+    simulation.settle(ticks=1, frozen=[TALKER])
+    for reply in (waiting, simulation.submit([1], 9)):
+        assert isinstance(reply.ticket.error, EngineDeadError)
+        assert "no weights" in str(reply.ticket.error)
+    with pytest.raises(EngineDeadError, match="no weights; it keeps failing"):
+        coordinator.check_health()
+    simulation.submit([1], 9, ["text"])
+    simulation.start(TALKER)
+    coordinator.check_health()
+    simulation.submit([1], 9)
+    simulation.check()
+    assert len(errors(simulation)) == 2
+
+
+def test_a_stalled_vocoder_stops_its_producers_but_not_text_requests():
+    simulation = Simulation(stage_1_max_queued_chunks=2, stage_2_max_queued_chunks=2)
+    spoken, text = simulation.submit([1], 4 * PAGES - 2), simulation.submit([2], 90, ["text"])
+    simulation.settle(frozen=[VOCODER])
+    assert 0 < len(spoken.of("text")) < 20
+    assert text.ends
+    simulation.check()
+    assert not errors(simulation)
+
+
+def test_a_slow_reader_holds_up_only_its_own_request():
+    simulation = Simulation(max_unread_bytes=10_000)
+    slow, quick = simulation.submit([1], 60), simulation.submit([2], 60)
+    simulation.settle(is_reading=lambda reply: reply is quick)
+    assert quick.ends and not slow.ends
+    assert len(slow.deltas) < 15
+    assert not any(stage.live for stage in simulation.stages.values())
+    simulation.check()
+    assert not errors(simulation)
+
+
+def test_past_the_admission_limit_requests_wait_their_turn():
+    simulation = Simulation(max_requests=2)
+    replies = [simulation.submit([1], 5) for _ in range(6)]
+    while simulation.advance():
+        assert sum(bool(reply.deltas) and not reply.ends for reply in replies) <= 2
+    simulation.check()
+    assert not errors(simulation)
+
+
+def test_requests_take_the_least_loaded_replica_and_of_equals_the_nearest():
+    simulation = Simulation(stage_0_num_replicas=2, stage_1_num_replicas=2)
+    simulation.submit([1], 5, ["text"])
+    routes = [simulation.submit([1], 5).ticket.attempts for _ in range(2)]
+    assert [(route[0].hop.replica, route[1].hop.replica) for route in routes] == [(1, 1), (0, 0)]
