@@ -150,6 +150,29 @@ class Hog(Relay):
         return []
 
 
+def with_trap(stage_class, trap):
+    """A real stage that stops for good in mid-reply, once the file `trap` says after which chunk.
+
+    It then writes its process id beside the trap, and a test does the rest.
+    """
+
+    class Trapped(stage_class):
+        chunks_made = 0
+
+        def step(self):
+            if not Path(trap).exists():
+                self.chunks_made = 0
+            elif self.chunks_made >= int(Path(trap).read_text()):
+                Path(trap).write_text(str(os.getpid()))
+                Path(trap).rename(f"{trap}.pid")
+                time.sleep(3600)
+            chunks = super().step()
+            self.chunks_made += len(chunks) * Path(trap).exists()
+            return chunks
+
+    return Trapped
+
+
 class Confused(Writer):
     def has_work(self):
         Confused.calls += 1
