@@ -1,3 +1,4 @@
+import json
 import time
 from pathlib import Path
 
@@ -29,6 +30,16 @@ def wait_until(condition, timeout=60):
 
 def live_counts(status):
     return [sum(r["running"] + r["waiting"] for r in s["replicas"]) for s in status["stages"]]
+
+
+def request_spans(timeline):
+    """A timeline's events, by request and then by process."""
+    events, spans = json.loads(timeline.read_text())["traceEvents"], {}
+    names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    for event in events:
+        if request_id := event["args"].get("request_id"):
+            spans.setdefault(request_id, {}).setdefault(names[event["pid"]], []).append(event)
+    return spans
 
 
 def write_video(path, frames, fps):

@@ -209,16 +209,6 @@ def test_later_stages_derive_their_seed_from_the_first(omni):
         speaker_seed(*[greedy] * 4)
 
 
-def test_profiling_writes_a_trace_once(omni, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    omni.start_profile("../run", stages=[1])
-    omni.generate("traced")
-    path, _ = omni.stop_profile()
-    assert path == tmp_path / "profiles" / ".._run_stage1_replica0.json"
-    assert json.loads(path.read_text())["traceEvents"]
-    assert omni.stop_profile() == []
-
-
 def test_async_tasks_share_batches_and_cancelling_aborts(executor):
     async def main():
         async with AsyncOmni(deploy_config=TOY, executor=executor) as omni:
@@ -250,9 +240,9 @@ def test_async_tasks_share_batches_and_cancelling_aborts(executor):
     asyncio.run(asyncio.wait_for(main(), 120))
 
 
-def test_a_failed_start_shows_its_cause(executor):
+def test_a_failed_start_shows_its_cause():
     with pytest.raises(EngineDeadError, match=r"stage 'relay' did not start: .*no weights"):
-        Omni(deploy_config=TOY, executor=executor, stage_1_load_error="no weights")
+        inline(stage_1_load_error="no weights")
 
 
 @pytest.mark.parametrize("limit", ["stage_init_timeout", "init_timeout"])
@@ -263,9 +253,9 @@ def test_start_up_time_limits_hold(limit):
 
 @pytest.mark.parametrize("executor", ["inline", "ray"])
 def test_a_slow_download_does_not_count_against_them(shared_ray, executor):
-    limit = {"inline": 5, "ray": 20}[executor]  # Ample for all but the download.
-    options = {"stage_init_timeout": limit, "stage_1_download_seconds": limit + 1}
-    with Omni(deploy_config=TOY, executor=executor, **options) as omni:
+    limit = {"inline": 2, "ray": 12}[executor]  # Ample for all but the download.
+    options = {"stage_init_timeout": limit, "stage_0_download_seconds": limit + 1}
+    with Omni(deploy_config=TOY, executor=executor, output_modalities=["text"], **options) as omni:
         assert omni.is_running
 
 

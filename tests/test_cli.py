@@ -93,12 +93,15 @@ def test_the_example_runs_with_its_flags(tiny_config, tmp_path, monkeypatch):
         f"-q use_video -v {video} --num-frames 2 --txt-prompts {tmp_path}/prompts.txt "
         f"--py-generator --output-wav {tmp_path}/out --deploy-config {tiny_config} --dtype float32 "
         "--shm-threshold-bytes 100 --stage-init-timeout 200 --init-timeout 300 --batch-timeout 5 "
-        f"--modalities text,audio --log-stats --log-dir {tmp_path}/logs"
+        f"--modalities text,audio --log-stats --log-dir {tmp_path}/logs "
+        "--enable-profiler --profiler-stages 0 2"
     )
     monkeypatch.setattr(sys, "argv", ["example", *flags.split()])
     runpy.run_path(str(ROOT / "examples" / "offline_inference.py"), run_name="__main__")
     assert written(tmp_path / "out") == [("0", ".txt"), ("0", ".wav"), ("1", ".txt"), ("1", ".wav")]
     assert len((tmp_path / "logs" / "requests.jsonl").read_text().splitlines()) == 2
+    traces = sorted(path.stem.split("_", 1)[1] for path in (tmp_path / "logs").glob("*.json"))
+    assert traces == ["stage0_replica0", "stage2_replica0", "timeline"]
 
 
 def test_the_custom_stage_example_works(tiny_vlm, tiny_voice):

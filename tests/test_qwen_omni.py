@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import build_stage, chat, media, run_stage, tokens_of
+from helpers import build_stage, chat, media, run_stage, tokens_of, wait_until
 from media_files import sweep
 from test_families import image, video
 from tiny_families import load_reference, reference_inputs, template, write_family
@@ -101,6 +101,20 @@ def test_text_and_speech_codes_equal_transformers_through_ray(
     assert ours == expected
     assert expected[0][1] != expected[1][1]
     assert [len(item.audio) for item in items[1::2]] == [480 * len(codes) for _, codes in expected]
+
+
+def test_a_reader_who_falls_behind_gets_the_same_reply_from_a_replay(folder):
+    sampling = [SamplingParams(seed=3, temperature=1, min_tokens=30, max_tokens=30)]
+    sampling += [SamplingParams(min_tokens=100, max_tokens=100)]
+    with Omni(folder, executor="inline", num_timesteps=2, max_unread_bytes=40_000) as omni:
+        expected, deltas = omni.generate("Hello", sampling), []
+        for delta in omni.stream("Hello", sampling):
+            if not deltas:
+                wait_until(lambda: omni.status()["requests"] == {"running": 0, "waiting": 1})
+            deltas.append(delta)
+    assert "".join(delta.text for delta in deltas) == expected[0].text
+    heard = torch.cat([delta.audio for delta in deltas if delta.audio is not None])
+    torch.testing.assert_close(heard, expected[1].audio, atol=1e-4, rtol=0)
 
 
 def written(folder, prompt, sampling=THINKER):

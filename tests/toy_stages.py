@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -25,6 +26,8 @@ class ToySettings(StageSettings):
     download_seconds: float = 0
     load_error: str | None = None
     report_to: str | None = None
+    broken_while: str | None = None
+    """It cannot start while this file exists."""
 
 
 class Toy(Stage):
@@ -40,6 +43,8 @@ class Toy(Stage):
                 hub.model_file("some/model", "weights")
         if settings.load_error:
             raise RuntimeError(settings.load_error)
+        if settings.broken_while and Path(settings.broken_while).exists():
+            raise RuntimeError("the disk is gone")
         if settings.report_to:
             given = {
                 "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
@@ -78,6 +83,8 @@ class Writer(Toy):
             word = words[0] if words[0] == "forever" else words.pop(0)
             if word == "break-step":
                 raise RuntimeError("the step broke")
+            if word == "segfault":
+                os.kill(os.getpid(), signal.SIGKILL)
             if word.startswith("block:"):
                 while not Path(word.removeprefix("block:")).exists():
                     time.sleep(0.01)
@@ -150,24 +157,22 @@ class Hog(Relay):
         return []
 
 
-def with_trap(stage_class, trap):
-    """A real stage that stops for good in mid-reply, once the file `trap` says after which chunk.
+def with_trap(stage_class, folder):
+    """A real stage that stops for good in mid-reply, and leaves the rest to a test.
 
-    It then writes its process id beside the trap, and a test does the rest.
+    A file in `folder`, named by its process id, says after how many chunks. It is then renamed.
     """
 
     class Trapped(stage_class):
         chunks_made = 0
 
         def step(self):
-            if not Path(trap).exists():
-                self.chunks_made = 0
-            elif self.chunks_made >= int(Path(trap).read_text()):
-                Path(trap).write_text(str(os.getpid()))
-                Path(trap).rename(f"{trap}.pid")
+            trap = Path(folder, str(os.getpid()))
+            if trap.exists() and self.chunks_made >= int(trap.read_text()):
+                trap.rename(trap.with_suffix(".sprung"))
                 time.sleep(3600)
             chunks = super().step()
-            self.chunks_made += len(chunks) * Path(trap).exists()
+            self.chunks_made += len(chunks) * trap.exists()
             return chunks
 
     return Trapped
