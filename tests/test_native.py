@@ -11,6 +11,7 @@ from tiny_engine import assert_same, engine_for, random_decoder, random_ids, req
 from omni_runtime.engine import linear
 from omni_runtime.engine.decoder import default_rope_frequencies
 from omni_runtime.engine.linear import decoder_projection, quantize
+from omni_runtime.engine.native.arena import Arena
 from omni_runtime.engine.native.library import best_kernels, load_build
 from omni_runtime.engine.native.matrix import PackedLinear
 
@@ -36,9 +37,9 @@ def randn(*shape, seed=0):
 def packed(kernels, weight, bias, dtype):
     """And the weight that it stands for."""
     if dtype != torch.int8:
-        return PackedLinear(kernels, weight.to(dtype), bias), weight.to(dtype).double()
+        return PackedLinear(kernels, Arena(), weight.to(dtype), bias), weight.to(dtype).double()
     rounded, scales = quantize(weight)
-    return PackedLinear(kernels, rounded, bias, scales), rounded.double() * scales[:, None]
+    return PackedLinear(kernels, Arena(), rounded, bias, scales), rounded.double() * scales[:, None]
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
@@ -98,11 +99,19 @@ def test_rows_of_any_layout_or_a_clear_error(kernels):
 @pytest.mark.skipif(not load_build("avx2"), reason="float32 is left to torch")
 def test_float32_is_kept_in_half_the_memory_only_if_no_bit_is_lost():
     weight, rows = randn(40, 24).bfloat16().float(), randn(3, 24)
-    narrow = decoder_projection(weight, None, None)
+    narrow = decoder_projection(weight, None, None, Arena())
     assert narrow._panels.dtype == torch.bfloat16
-    assert torch.equal(narrow(rows), PackedLinear(narrow.kernels, weight)(rows))
+    assert torch.equal(narrow(rows), PackedLinear(narrow.kernels, Arena(), weight)(rows))
     weight[-1, -1] *= 1 + 2**-20
-    assert decoder_projection(weight, None, None)._panels.dtype == torch.float32
+    assert decoder_projection(weight, None, None, Arena())._panels.dtype == torch.float32
+
+
+def test_an_arena_gives_aligned_copies_that_outlive_it():
+    arena, originals = Arena(), [randn(3, 5).T, randn(2**24), randn(7).to(torch.int8), randn(2, 2)]
+    copies = [arena.copy_of(tensor) for tensor in originals]
+    del arena
+    assert all(copy.is_contiguous() and copy.data_ptr() % 64 == 0 for copy in copies)
+    assert all(map(torch.equal, copies, originals))
 
 
 def decoder_on(kernels, monkeypatch, **options):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from .attention import Attention, PagedAttention
 from .cross_attention import CrossLayer, CrossPlan
 from .linear import Projection, decoder_projection
+from .native.arena import Arena
 from .native.layers import FusedLayers
 from .weights import Weights
 
@@ -82,7 +83,7 @@ class Decoder:
         embeddings: torch.Tensor | str | None = None,
     ) -> None:
         self.config, self.dtype, self.device = config, dtype, device
-        self.weights = weights
+        self.weights, self._arena = weights, Arena()
         table_shape = (config.vocab_size, config.hidden_size)
         if not isinstance(embeddings, torch.Tensor):
             rows = config.vocab_size + config.input_only_tokens
@@ -92,9 +93,7 @@ class Decoder:
         self._embeddings = embeddings
         if isinstance(head, str):
             head = self._read(head, *table_shape)
-        self._head = decoder_projection(
-            self._embeddings if head is None else head, None, weights.quantization
-        )
+        self._head = self._projection(self._embeddings if head is None else head, None)
         del head
         layers = [
             (self._read_cross_layer if i in config.cross_layers else self._read_layer)(
@@ -114,14 +113,15 @@ class Decoder:
     def _read(self, name: str, *shape: int) -> torch.Tensor:
         return self.weights.read(name, shape, self.dtype, self.device)
 
+    def _projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Projection:
+        return decoder_projection(weight, bias, self.weights.quantization, self._arena)
+
     def _read_fused(
         self, prefix: str, rows: dict[str, int], columns: int, bias: bool
     ) -> Projection:
         weights = [self._read(f"{prefix}{name}.weight", n, columns) for name, n in rows.items()]
         biases = [self._read(f"{prefix}{name}.bias", n) for name, n in rows.items() if bias]
-        return decoder_projection(
-            torch.cat(weights), torch.cat(biases) if bias else None, self.weights.quantization
-        )
+        return self._projection(torch.cat(weights), torch.cat(biases) if bias else None)
 
     def _read_layer(self, prefix: str) -> SelfLayer:
         config = self.config

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
+from .native.arena import Arena
 from .native.library import best_kernels
 from .native.matrix import PackedLinear
 
@@ -58,13 +59,13 @@ class Int8Linear:
 
 
 def decoder_projection(
-    weight: torch.Tensor, bias: torch.Tensor | None, quantization: str | None
+    weight: torch.Tensor, bias: torch.Tensor | None, quantization: str | None, arena: Arena
 ) -> Projection:
     kernels = best_kernels() if weight.is_cpu else None
     if quantization:
         rounded, scales = quantize(weight)
         if kernels is not None:
-            return PackedLinear(kernels, rounded, bias, scales)
+            return PackedLinear(kernels, arena, rounded, bias, scales)
         _warn_of_slow_int8()
         return Int8Linear(rounded, bias, scales)
     # The portable build is no match for a vendor's float32 library, such as Apple's.
@@ -72,7 +73,7 @@ def decoder_projection(
         return Linear(weight, bias)
     # Most checkpoints are bfloat16. The kernel widens it, for the same bits from half the memory.
     is_narrow = all(torch.equal(block.bfloat16().float(), block) for block in _blocks(weight))
-    return PackedLinear(kernels, weight.bfloat16() if is_narrow else weight, bias)
+    return PackedLinear(kernels, arena, weight.bfloat16() if is_narrow else weight, bias)
 
 
 def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -44,9 +44,10 @@ static int list_tasks(const Step *step, Task *tasks) {
         int queries = length * (step->heads / step->kv_heads);
         while (length == 1 && parts < MAX_PARTS && slice->end > 32 * parts * parts) parts *= 2;
         for (int first = 0; first < queries; first += LANES)
-            for (int part = 0; part < parts; part++, count++)
-                if (tasks)
-                    tasks[count] = (Task){slice, row, first, min(LANES, queries - first), part, parts};
+            for (int part = 0; part < parts; part++, count++) {
+                Task task = {slice, row, first, min(LANES, queries - first), part, parts};
+                if (tasks) tasks[count] = task;
+            }
         row += length;
     }
     return count;
@@ -64,7 +65,8 @@ AttentionPlan *plan_attention(const Step *step) {
 }
 
 // Where a lane's head starts, in rows of `row_heads` heads.
-INLINE size_t head_offset(const Step *step, const Task *task, int lane, int kv_head, int row_heads) {
+INLINE size_t head_offset(const Step *step, const Task *task, int lane, int kv_head,
+                          int row_heads) {
     int sharing = step->heads / step->kv_heads, query = task->first_query + lane;
     size_t row = task->first_row + query / sharing;
     return (row * row_heads + kv_head * sharing + query % sharing) * step->head_dim;
@@ -85,18 +87,21 @@ static void start_state(const AttentionPlan *plan, int index, int kv_head) {
     }
 }
 
-// `slots` has this block's positions and then the next one's, which are fetched meanwhile.
-// In each lane, the keys after `last_seen` are masked.
+// In each lane, the keys after `last_seen` are masked. Meanwhile each key head fetches its share
+// of the block at `next`, which with the default page size is one piece of memory.
 static void attend_block(const Step *step, State state, int kv_head, const float **slots,
-                         ints last_seen) {
+                         ints last_seen, const float *next) {
     size_t dim = step->head_dim, keys = kv_head * dim, values = keys + step->kv_heads * dim;
+    next += 2 * BLOCK * keys;
     floats scores[BLOCK], peak = *state.peak;
     for (int first = 0; first < BLOCK; first += GROUP) {
         floats sums[GROUP] = {0};
         const float **group = slots + first;
-        for (size_t d = 0; d < dim; d++)
+        for (size_t d = 0; d < dim; d++, next += GROUP) {
+            __builtin_prefetch(next);
             UNROLLED for (int k = 0; k < GROUP; k++)
                 sums[k] = multiply_add(splat(group[k][keys + d]), state.queries[d], sums[k]);
+        }
         UNROLLED for (int k = 0; k < GROUP; k++) {
             scores[first + k] = choose(last_seen >= first + k, sums[k], splat(-INFINITY));
             peak = larger(peak, scores[first + k]);
@@ -109,8 +114,8 @@ static void attend_block(const Step *step, State state, int kv_head, const float
     for (size_t first = 0; first < dim; first += GROUP) {
         floats sums[GROUP];
         UNROLLED for (int d = 0; d < GROUP; d++) sums[d] = state.values[first + d] * kept;
-        for (int k = 0; k < BLOCK; k++) {
-            __builtin_prefetch(slots[BLOCK + k] + 2 * (keys + first));
+        for (int k = 0; k < BLOCK; k++, next += GROUP) {
+            __builtin_prefetch(next);
             const float *value = slots[k] + values + first;
             UNROLLED for (int d = 0; d < GROUP; d++)
                 sums[d] = multiply_add(splat(value[d]), scores[k], sums[d]);
@@ -128,18 +133,19 @@ static void attend_part(const void *job, int index) {
         int query = task->first_query + min(lane, task->queries - 1);
         positions[lane] = task->slice->start + query / (step->heads / step->kv_heads);
     }
-    int seen = positions[LANES - 1] + 1;
-    int start = seen * task->part / task->parts, end = seen * (task->part + 1) / task->parts;
-    positions -= seen - end;
+    int last = positions[LANES - 1], blocks = last / BLOCK + 1;
     for (int kv_head = 0; kv_head < step->kv_heads; kv_head++) start_state(plan, index, kv_head);
-    const float *slots[2 * BLOCK];
-    for (int first = start - BLOCK; first < end; first += BLOCK) {
-        // Past the end, the last key stands in: the cache there may hold anything.
-        for (int k = BLOCK; k < 2 * BLOCK; k++)
-            slots[k] = plan->cache + cache_offset(step, task->slice, min(first + k, end - 1));
-        for (int kv_head = 0; first >= start && kv_head < step->kv_heads; kv_head++)
-            attend_block(step, state_of(plan, index, kv_head), kv_head, slots, positions - first);
-        memcpy(slots, slots + BLOCK, BLOCK * sizeof *slots);
+    int end = blocks * (task->part + 1) / task->parts * BLOCK;
+    for (int first = blocks * task->part / task->parts * BLOCK; first < end; first += BLOCK) {
+        const float *slots[BLOCK + 1];
+        // The last key stands in for those after it, where the cache may hold anything.
+        for (int k = 0; k <= BLOCK; k++)
+            slots[k] = plan->cache + cache_offset(step, task->slice, min(first + k, last));
+        const float *next = slots[first + BLOCK < end ? BLOCK : 0];
+        for (int kv_head = 0; kv_head < step->kv_heads; kv_head++) {
+            State state = state_of(plan, index, kv_head);
+            attend_block(step, state, kv_head, slots, positions - first, next);
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from .arena import Arena
 from .library import Kernels, Matrix, address
 
 _PANEL = 16
@@ -15,12 +16,13 @@ class PackedLinear:
     def __init__(
         self,
         kernels: Kernels,
+        arena: Arena,
         weight: torch.Tensor,
         bias: torch.Tensor | None = None,
         scales: torch.Tensor | None = None,
     ) -> None:
         self.kernels = kernels
-        self._panels, self._scales = _pack(weight), scales
+        self._panels, self._scales = arena.copy_of(_in_panels(weight)), scales
         self._bias = None if bias is None else bias.float().contiguous()
         self.matrix = Matrix(
             self._panels.data_ptr(),
@@ -41,14 +43,12 @@ class PackedLinear:
         return result.to(rows.dtype)
 
 
-def _pack(weight: torch.Tensor) -> torch.Tensor:
+def _in_panels(weight: torch.Tensor) -> torch.Tensor:
     outputs, inputs = weight.shape
     padding = (0, inputs % 2 if weight.dtype == torch.int8 else 0, 0, -outputs % _PANEL)
     panels = (F.pad(weight, padding) if any(padding) else weight).unflatten(0, (-1, _PANEL))
     if weight.dtype == torch.int8:  # Two inputs lie side by side.
-        panels = panels.unflatten(2, (-1, 2)).transpose(1, 2)
-    elif weight.dtype == torch.bfloat16:  # Outputs i and i + 8 do.
-        panels = panels.unflatten(1, (2, -1)).permute(0, 3, 2, 1)
-    else:
-        panels = panels.transpose(1, 2)
-    return panels.contiguous()
+        return panels.unflatten(2, (-1, 2)).transpose(1, 2)
+    if weight.dtype == torch.bfloat16:  # Outputs i and i + 8 do.
+        return panels.unflatten(1, (2, -1)).permute(0, 3, 2, 1)
+    return panels.transpose(1, 2)
