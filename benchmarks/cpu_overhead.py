@@ -2,9 +2,9 @@
 
 python benchmarks/cpu_overhead.py
 
-The model's time is that of the decoder's layers and head, in a thinker that this process drives
-directly. All else in a request through `Omni` on Ray is the runtime's: scheduling, sampling,
-detokenising, transport, and any time that these take from the model's threads.
+The model's time is that of its embedding, layers, head and choice of a token, in a thinker that
+this process drives directly. All else in a request through `Omni` on Ray is the runtime's:
+scheduling, detokenising, transport, and any time that these take from the model's threads.
 """
 
 import argparse
@@ -29,7 +29,10 @@ class BareModel:
         settings = thinker.Settings(dtype="float32", quantization=quantization)
         self._stage, self._spent = thinker(settings, StageContext(MODEL)), 0.0
         decoder = self._stage._engine.decoder
-        decoder.forward, decoder.logits = self._timed(decoder.forward), self._timed(decoder.logits)
+        engine = pkgutil.resolve_name("omni_runtime.engine.engine")
+        parts = [(engine, "embed"), (decoder, "forward"), (decoder, "logits"), (engine, "sample")]
+        for owner, name in parts:
+            setattr(owner, name, self._timed(getattr(owner, name)))
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:

@@ -7,6 +7,7 @@ import argparse
 import math
 import statistics
 from pydoc_data.topics import topics
+from typing import Any
 
 from transformers import AutoTokenizer
 
@@ -25,8 +26,8 @@ def passages(model: str, count: int) -> list[list[int]]:
 
 
 def perplexity(model: str, quantization: str | None, texts: list[list[int]]) -> float:
-    options = {"output_modalities": ["text"], "executor": "inline", "dtype": "float32"}
-    with Omni(model, quantization=quantization, **options) as omni:
+    options: dict[str, Any] = {"output_modalities": ["text"], "executor": "inline"}
+    with Omni(model, dtype="float32", quantization=quantization, **options) as omni:
         prompts = [{"prompt_token_ids": ids} for ids in texts]
         outputs = omni.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
     scores = [

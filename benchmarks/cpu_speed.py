@@ -75,7 +75,7 @@ def llama_seconds(folder: Path, model: Path) -> Seconds:
             f"-t {torch.get_num_threads()} -ngl 0 -c 4096 --output-format jsonl --offline -lv 4 "
             f"-npp {PROMPT_TOKENS} -ntg {NEW_TOKENS - 1} -npl 1,1,16 {settings}"
         )
-        command = [folder / "llama-batched-bench", "-m", model, *flags.split()]
+        command = [str(folder / "llama-batched-bench"), "-m", str(model), *flags.split()]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"llama.cpp failed:\n{done.stderr[-2000:]}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +42,12 @@ class DecoderConfig:
     @property
     def num_cached_layers(self) -> int:
         return len(set(range(self.num_layers)) - set(self.cross_layers))
+
+    @property
+    def rope_axes(self) -> list[int]:
+        """For each frequency, the axis of the positions that it takes."""
+        sections = self.rope_sections or (len(self.rope_frequencies),)
+        return [i % 3 for i, count in enumerate(sections) for _ in range(count)]
 
     @property
     def num_parameters(self) -> int:
@@ -107,8 +114,7 @@ class Decoder:
         self._fused = FusedLayers(config, self._layers) if fusable else None
         self._final_norm = self._read(f"{prefix}norm.weight", config.hidden_size)
         self._frequencies = config.rope_frequencies.to(device)
-        axes = [i % 3 for i, count in enumerate(config.rope_sections) for _ in range(count)]
-        self._axes = torch.tensor(axes or [0], device=device)
+        self._axes = torch.tensor(config.rope_axes, device=device)
 
     def _read(self, name: str, *shape: int) -> torch.Tensor:
         return self.weights.read(name, shape, self.dtype, self.device)
@@ -185,28 +191,26 @@ class Decoder:
 
         `positions` is `[tokens, axes]`.
         """
-        rotation = self._rotation(positions)
+        fused = self._fused if type(attention) is PagedAttention else None
         for run in self._runs:
             if isinstance(run, CrossLayer):
                 if cross is not None:
                     run.update(hidden, cross)
-            elif self._fused is not None and type(attention) is PagedAttention:
-                self._fused.run(run, hidden, rotation, attention)
+            elif fused is not None:
+                fused.run(run, hidden, positions, cast(PagedAttention, attention))
             else:
-                self._run_in_torch(run, hidden, rotation, attention)
+                self._run_in_torch(run, hidden, positions, attention)
+        if fused is not None:
+            return fused.normalize(hidden, self._final_norm)
         return torch.rms_norm(hidden, hidden.shape[1:], self._final_norm, self.config.norm_eps)
 
     def _run_in_torch(
-        self,
-        layers: range,
-        hidden: torch.Tensor,
-        rotation: tuple[torch.Tensor, torch.Tensor],
-        attention: Attention,
+        self, layers: range, hidden: torch.Tensor, positions: torch.Tensor, attention: Attention
     ) -> None:
         config = self.config
         heads, head_dim, eps = config.num_heads, config.head_dim, config.norm_eps
         tokens, width = len(hidden), (config.hidden_size,)
-        cos, signed_sin = rotation
+        cos, signed_sin = self._rotation(positions)
         for index in layers:
             layer = self._layers[index]
             normed = torch.rms_norm(hidden, width, layer.attention_norm, eps)

@@ -33,13 +33,15 @@ typedef struct {
 } Slice;
 
 typedef struct {
-    float *hidden;                  // [rows, width]: the slices' tokens, one after another.
-    const float *cos, *signed_sin;  // [rows, head_dim]
-    float *cache;                   // [layers, num_pages, page_size, 2 * kv_heads, head_dim]
+    float *hidden;             // [rows, width]: the slices' tokens, one after another.
+    const int64_t *positions;  // [rows, num_axes]
+    float *cache;              // [layers, num_pages, page_size, 2 * kv_heads, head_dim]
     const Slice *slices;
     const int *pages;
-    int rows, num_slices, num_pages, page_size, heads, kv_heads, head_dim;
-    float eps;
+    const float *frequencies;  // Of RoPE, each with the axis of the positions that it takes.
+    const int *axes;
+    int rows, num_axes, num_slices, num_pages, page_size, heads, kv_heads, head_dim;
+    float eps, rope_scale;
 } Step;
 
 // Where a position's keys, then values, start in one layer's cache.

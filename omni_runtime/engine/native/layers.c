@@ -8,9 +8,11 @@ typedef struct {
     const Step *step;
     const Layer *layer;
     const float *gain;
+    int width;
     float *cache;
-    size_t *slots;  // Each row's offset in `cache`.
-    float *in, *out;  // Of the matrices.
+    size_t *slots;     // Each row's offset in `cache`.
+    float *rotations;  // Each row's cosines, then its sines.
+    float *in, *out;   // Of the matrices.
 } Pass;
 
 static void rms_norm(const float *in, const float *gain, float *out, int width, float eps) {
@@ -22,16 +24,27 @@ static void rms_norm(const float *in, const float *gain, float *out, int width, 
 
 static void norm_row(const void *job, int row) {
     const Pass *pass = job;
-    size_t width = pass->layer->qkv.inputs;
+    size_t width = pass->width;
     const float *hidden = pass->step->hidden + row * width;
     rms_norm(hidden, pass->gain, pass->in + row * width, width, pass->step->eps);
+}
+
+static void find_rotation(const void *job, int row) {
+    const Pass *pass = job;
+    const Step *step = pass->step;
+    float *cos = pass->rotations + (size_t)row * step->head_dim, *sin = cos + step->head_dim / 2;
+    for (int i = 0; i < step->head_dim / 2; i++) {
+        float angle = step->positions[row * step->num_axes + step->axes[i]] * step->frequencies[i];
+        cos[i] = cosf(angle) * step->rope_scale;
+        sin[i] = sinf(angle) * step->rope_scale;
+    }
 }
 
 static void rotate_and_store_row(const void *job, int row) {
     const Pass *pass = job;
     const Step *step = pass->step;
     size_t dim = step->head_dim, half = dim / 2;
-    const float *cos = step->cos + row * dim, *sin = step->signed_sin + row * dim;
+    const float *cos = pass->rotations + row * dim, *sin = cos + half;
     const float *gains = pass->layer->qk_norm;
     float *qkv = pass->out + (size_t)row * pass->layer->qkv.outputs;
     for (int index = 0; index < step->heads + step->kv_heads; index++) {
@@ -39,8 +52,8 @@ static void rotate_and_store_row(const void *job, int row) {
         if (gains) rms_norm(head, gains + index * dim, head, dim, step->eps);
         for (size_t i = 0, j = half; i < half; i += LANES, j += LANES) {
             floats low = load(head + i), high = load(head + j);
-            store(head + i, low * load(cos + i) + high * load(sin + i));
-            store(head + j, high * load(cos + j) + low * load(sin + j));
+            store(head + i, low * load(cos + i) - high * load(sin + i));
+            store(head + j, high * load(cos + i) + low * load(sin + i));
         }
     }
     size_t bytes = 2 * step->kv_heads * dim * sizeof(float);
@@ -81,18 +94,21 @@ EXPORT int run_layers(const Pool *pool, const Step *step, const Layer *layers, i
     int outputs = max(layers->qkv.outputs, layers->gate_up.outputs);
     Pass pass = {
         .step = step,
+        .width = layers->qkv.inputs,
         .slots = allocate(rows * sizeof(size_t)),
+        .rotations = allocate(rows * step->head_dim * sizeof(float)),
         .in = allocate(rows * inputs * sizeof(float)),
         .out = allocate(rows * outputs * sizeof(float)),
     };
     void *scratch = allocate(multiply_scratch_bytes(rows, inputs));
     AttentionPlan *plan = plan_attention(step);
-    int failed = !(pass.slots && pass.in && pass.out && scratch && plan);
+    int failed = !(pass.slots && pass.rotations && pass.in && pass.out && scratch && plan);
     if (!failed) {
         size_t *slot = pass.slots;
         for (const Slice *slice = step->slices; slice < step->slices + step->num_slices; slice++)
             for (int position = slice->start; position < slice->end; position++)
                 *slot++ = cache_offset(step, slice, position);
+        parallel_for(pool, rows, ROW_GRAIN, find_rotation, &pass);
         size_t page_floats = (size_t)step->page_size * 2 * step->kv_heads * step->head_dim;
         for (int index = first; index < end; index++) {
             pass.layer = layers + index;
@@ -101,9 +117,19 @@ EXPORT int run_layers(const Pool *pool, const Step *step, const Layer *layers, i
         }
     }
     free(pass.slots);
+    free(pass.rotations);
     free(pass.in);
     free(pass.out);
     free(scratch);
     free(plan);
     return failed;
+}
+
+// In place.
+EXPORT int normalize(const Pool *pool, float *hidden, const float *gain, int rows, int width,
+                     float eps) {
+    Step step = {.hidden = hidden, .eps = eps};
+    Pass pass = {.step = &step, .gain = gain, .width = width, .in = hidden};
+    parallel_for(pool, rows, ROW_GRAIN, norm_row, &pass);
+    return 0;
 }

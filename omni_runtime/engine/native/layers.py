@@ -19,6 +19,8 @@ class FusedLayers:
 
     def __init__(self, config: "DecoderConfig", layers: Sequence["SelfLayer"]) -> None:
         self._config, self._layers = config, layers
+        self._frequencies = array("f", config.rope_frequencies.tolist())
+        self._axes = array("i", config.rope_axes)
         self._structs = (Layer * len(layers))()
         for index, layer in enumerate(layers):
             norms = (layer.attention_norm, layer.qk_norm, layer.mlp_norm)
@@ -36,6 +38,7 @@ class FusedLayers:
             and isinstance(layers[0].qkv, PackedLinear)
             and layers[0].attention_norm.dtype == torch.float32
             and all(size % 8 == 0 for size in sizes)
+            and len(config.rope_frequencies) == len(config.rope_axes) == config.head_dim // 2
             and config.num_heads % config.num_kv_heads == 0
         )
 
@@ -43,7 +46,7 @@ class FusedLayers:
         self,
         layers: range,
         hidden: torch.Tensor,
-        rotation: tuple[torch.Tensor, torch.Tensor],
+        positions: torch.Tensor,
         attention: PagedAttention,
     ) -> None:
         """Updates `hidden` and the cache in place."""
@@ -53,22 +56,30 @@ class FusedLayers:
             slices.extend((piece.start, piece.end, len(pages)))
             pages.extend(piece.sequence.pages)
             rows += piece.length
-        if (
-            hidden.shape != (rows, config.hidden_size)
-            or rotation[0].numel() != rows * config.head_dim
-            or cache.shape[3:] != (2 * config.num_kv_heads, config.head_dim)
-        ):
-            raise ValueError("the step's states, positions and cache do not fit the decoder")
+        num_axes = 3 if config.rope_sections else 1
+        shapes = (hidden.shape, positions.shape, cache.shape[3:])
+        heads = (2 * config.num_kv_heads, config.head_dim)
+        if shapes != ((rows, config.hidden_size), (rows, num_axes), heads):
+            raise ValueError(f"a step's states, positions and heads cannot be of shapes {shapes}")
         step = Step(
-            *map(address, (hidden, *rotation, cache)),
-            slices.buffer_info()[0],
-            pages.buffer_info()[0],
+            address(hidden),
+            address(positions, torch.int64),
+            address(cache),
+            *(each.buffer_info()[0] for each in (slices, pages, self._frequencies, self._axes)),
             rows,
+            num_axes,
             len(attention.slices),
             *cache.shape[1:3],
             config.num_heads,
             config.num_kv_heads,
             config.head_dim,
             config.norm_eps,
+            config.rope_scale,
         )
         self._kernels.call("run_layers", step, self._structs, layers.start, layers.stop)
+
+    def normalize(self, hidden: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+        """In place. With cold caches, torch's own takes 3% of a small model's step."""
+        pointers = address(hidden), address(gain)
+        self._kernels.call("normalize", *pointers, *hidden.shape, self._config.norm_eps)
+        return hidden

@@ -29,9 +29,9 @@ class Layer(ctypes.Structure):
 
 class Step(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "hidden cos signed_sin cache slices pages"),
-        *_fields(c_int, "rows num_slices num_pages page_size heads kv_heads head_dim"),
-        ("eps", c_float),
+        *_fields(c_void_p, "hidden positions cache slices pages frequencies axes"),
+        *_fields(c_int, "rows num_axes num_slices num_pages page_size heads kv_heads head_dim"),
+        *_fields(c_float, "eps rope_scale"),
     )
 
 
@@ -43,6 +43,7 @@ class Kernels:
         self._library = library = ctypes.CDLL(path)
         library.project.argtypes = (POINTER(Pool), POINTER(Matrix), c_void_p, c_int, c_void_p)
         library.run_layers.argtypes = (POINTER(Pool), POINTER(Step), POINTER(Layer), c_int, c_int)
+        library.normalize.argtypes = (POINTER(Pool), c_void_p, c_void_p, c_int, c_int, c_float)
         # A lookup in torch's module also searches the libraries that it was linked with.
         launch = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
         self.launch = ctypes.cast(launch, c_void_p).value if launch else None
@@ -65,13 +66,13 @@ def best_kernels() -> Kernels | None:
     return load_build("avx2") or load_build("portable")
 
 
-def address(tensor: torch.Tensor | None) -> int | None:
-    """Of a float32 tensor, which the caller keeps alive."""
+def address(tensor: torch.Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
+    """The caller keeps the tensor alive."""
     if tensor is None:
         return None
-    if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()):
+    if not (tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous()):
         raise ValueError(
-            f"the CPU kernels take contiguous float32, not {tensor.dtype} on {tensor.device} "
+            f"the CPU kernels take contiguous {dtype}, not {tensor.dtype} on {tensor.device} "
             f"with strides {tensor.stride()}"
         )
     return tensor.data_ptr()
