@@ -3,6 +3,7 @@
 import os
 import queue
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ Parcel = tuple[bytes, list[Any]]
 # `deliver` has the default group's one thread to itself, which keeps each sender's order.
 CONCURRENCY_GROUPS = {"outgoing": 1, "control": 4, "profiling": 1}
 HEARTBEAT_S = 0.5
+# A call takes a millisecond from the model's cores, so the middle of a text is sent in batches.
+_TEXT_INTERVAL_S = 0.05
 
 
 def make_parcel(
@@ -46,6 +49,12 @@ def send_to_actor(actor: Any, stage_id: int, messages: list[Message], parcel: Pa
     actor.deliver.remote(stage_id, runs, parcel[0], *parcel[1])
 
 
+def _can_wait(message: Message) -> bool:
+    if not isinstance(message, Numbered):
+        return False
+    return message.number > 0 and message.chunk.audio is None and not message.chunk.last
+
+
 class StageActor:
     def __init__(
         self, plan: WorkerPlan, pipeline: PipelineKeys, board: tuple[str, int, int], path: list[str]
@@ -62,6 +71,7 @@ class StageActor:
         folder = Path(ray._private.worker.global_worker.node.get_session_dir_path())
         self._board = CoreBoard(map_counts(folder / name, slots), slot)
         self._to_caller: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
+        self._is_urgent = threading.Event()
         self._peers: dict[Address, Any] = {}
 
     def load(self) -> str:
@@ -88,6 +98,8 @@ class StageActor:
         parcel, bytes_shared = make_parcel(messages, threshold, as_one=address == CALLER)
         if address == CALLER:
             self._to_caller.put(parcel)
+            if not all(map(_can_wait, messages)):
+                self._is_urgent.set()
         else:
             send_to_actor(self._peers[address], address[0], messages, parcel)
         return len(parcel[0]), bytes_shared
@@ -99,8 +111,10 @@ class StageActor:
         It returns at least once a heartbeat, however long a step takes.
         """
         parcels = []
+        self._is_urgent.wait(_TEXT_INTERVAL_S)
+        self._is_urgent.clear()
         with suppress(queue.Empty):
-            parcels.append(self._to_caller.get(timeout=HEARTBEAT_S))
+            parcels.append(self._to_caller.get(timeout=HEARTBEAT_S - _TEXT_INTERVAL_S))
         parcels += [self._to_caller.get() for _ in range(self._to_caller.qsize())]
         return parcels, self._worker.problem(self._pipeline.step_timeout)
 
