@@ -248,7 +248,7 @@ def test_a_failed_start_shows_its_cause():
 @pytest.mark.parametrize("limit", ["stage_init_timeout", "init_timeout"])
 def test_start_up_time_limits_hold(limit):
     with pytest.raises(EngineDeadError, match=f"relay did not start within {limit}"):
-        inline(stage_1_load_seconds=30, **{limit: 2})
+        inline(stage_1_load_seconds=8, **{limit: 2})
 
 
 @pytest.mark.parametrize("executor", ["inline", "ray"])

@@ -1,5 +1,6 @@
 """The threads of one stage."""
 
+import atexit
 import queue
 import threading
 import time
@@ -16,6 +17,7 @@ from .lane import Lane
 from .messages import Address, Message
 
 _PREPARE_THREADS, _MEDIA_THREADS = 2, 4
+_EXIT_TIMEOUT_S = 20
 
 
 class StageRunner:
@@ -72,6 +74,10 @@ class StageRunner:
         self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout)
+        if (
+            self._thread.is_alive()
+        ):  # If Python ends while a thread is in torch, the process aborts.
+            atexit.register(self._thread.join, _EXIT_TIMEOUT_S)
 
     def _load(self, build: Callable[[], Stage]) -> None:
         self._stage = stage = build()
