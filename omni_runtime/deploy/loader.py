@@ -22,7 +22,7 @@ _SHAREABLE_STAGE_KEYS = {
     "media_io_kwargs",
     "limit_mm_per_prompt",
 }
-# Taken from vLLM-Omni's users and without effect: no remote code and no captured graph is run.
+# vLLM-Omni's files put these on any stage. They have no effect on one that does not read them.
 _INERT_KEYS = {"trust_remote_code", "enforce_eager"}
 # Valid at the top level of any pipeline, whether or not one of its stages reads them.
 SHARED_KEYS = {*EngineSettings.model_fields, *_SHAREABLE_STAGE_KEYS, *_INERT_KEYS}

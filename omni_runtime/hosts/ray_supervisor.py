@@ -148,4 +148,6 @@ def require_ray() -> None:
 
 
 def _cause_of(error: Exception) -> str:
-    return " ".join(str(error).split())
+    """On one line, without the ids that Ray puts first and its advice on Ray's own flags."""
+    text = " ".join(str(error).split()).split("The actor is dead because ")[-1]
+    return text.split(" If the process was killed by the kernel")[0]

@@ -1,6 +1,6 @@
 """The GPU tests, then MiniCPM-o 4.5 at real size. It needs no Ray, no install and no download.
 
-python benchmarks/gpu_check.py [--tiny]
+python tests/gpu_check.py [--tiny]
 """
 
 import argparse
@@ -36,7 +36,7 @@ def main() -> None:
     commands = {
         # The suite's own fixtures need the media libraries.
         "tests": ["-m", "pytest", "-q", "-rs", "--noconftest", "-p", "no:cacheprovider", *tests],
-        "benchmark": ["benchmarks/gpu_minicpmo.py", *["--tiny"] * args.tiny],
+        "benchmark": ["tests/gpu_minicpmo.py", *["--tiny"] * args.tiny],
     }
     with tempfile.TemporaryDirectory() as folder:
         for package, source in PACKAGES.items():
