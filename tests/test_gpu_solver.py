@@ -93,6 +93,11 @@ def test_a_faulty_graph_is_replaced_by_the_solver(monkeypatch, caplog):
     assert "Solving the flow by CUDA graphs failed its check" in caplog.text
 
 
+def test_a_staging_buffer_too_small_for_any_graph_is_reported(caplog):
+    assert flow_on("cpu", 1000).graphs is None
+    assert "no stream fits a staging buffer of 1000 bytes" in caplog.text
+
+
 def test_the_flow_stays_on_its_device_and_never_waits_for_it(monkeypatch):
     card = MetaCard(monkeypatch)
     flow = flow_on("meta", 10**9, 1, 20)

@@ -91,6 +91,17 @@ def test_the_same_tokens_with_other_media_differ_from_where_the_media_do(decoder
     assert reused_in_turn(decoder, lambda: make(1), lambda: make(2), lambda: make(1)) == [0, 8, 20]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernels", "sdpa"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("count", [1, 3], ids=["ends-at-once", "runs-on"])
+def test_media_that_overflow_spoil_no_prefix_for_others(dtype, value, count):
+    decoder = random_decoder(dtype=dtype, num_kv_heads=4)
+    engine, rows = caching(decoder), torch.full((1, 64), value)
+    run(engine, [request("bad", PROMPT, count, embeddings=[(21, rows)])])
+    expected = run(engine_for(decoder), [request("r", PROMPT)])
+    assert_same(run(engine, [request("r", PROMPT)]), expected)
+
+
 def test_added_rows_are_part_of_a_replys_pages(decoder):
     def replay(seed):
         rows = [*random_rows(5), *random_rows(2, seed)]

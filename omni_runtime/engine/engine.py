@@ -78,7 +78,7 @@ class Engine:
         if fast_paths.apply_to(decoder.device) and not settings.enforce_eager:
             limits = (settings.max_num_seqs, self.max_model_len)
             capture = partial(DecodeGraphs, decoder, self._cache, kernel, *limits)
-            self.graphs = fast_paths.checked("Decoding by CUDA graphs", capture)
+            self.graphs = fast_paths.checked("Decoding by CUDA graphs", capture, decoder.device)
         kept_tokens = settings.prefix_cache_tokens
         if kept_tokens is None:
             on_cpu = decoder.device.type == "cpu"
@@ -264,6 +264,8 @@ class Engine:
             return result
 
         sequence.num_cached = piece.end
+        if piece.length > 1:
+            _check_finite(sequence, hidden[piece.end - 1 + shift], readback)
         first_forced = len(sequence.token_ids) - sequence.num_unannounced
         for position in range(first_forced, min(piece.end + 1, len(sequence.token_ids))):
             results.append(report(position))
@@ -283,6 +285,16 @@ class Engine:
             sequence.pause(drop_last=result.finish_reason == "stop")
         elif result.finish_reason:
             self.drop(sequence.request_id)
+
+
+def _check_finite(sequence: Sequence, last_state: torch.Tensor, readback: Readback) -> None:
+    """A NaN gets through the causal mask, into earlier pages that other prompts may begin with."""
+    is_finite = readback.copy(last_state.isfinite().all())
+
+    def note() -> None:
+        sequence.is_finite &= bool(is_finite)
+
+    readback.then(note)
 
 
 def _reaches_draw(piece: Slice) -> bool:

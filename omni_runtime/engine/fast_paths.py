@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from .transfer import Readback
+
 logger = logging.getLogger(__name__)
 
 SETUP_LOCK = threading.RLock()
@@ -33,17 +35,35 @@ def avoid_cudnn_attention(device: torch.device) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def checked(name: str, build: Callable[[], _Path]) -> _Path | None:
-    """What `build` returns; or None, with a warning, if it raises."""
+def checked(name: str, build: Callable[[], _Path], device: torch.device) -> _Path | None:
+    """What `build` returns; or None, with a warning, if it raises and the device still works."""
     with SETUP_LOCK, torch.inference_mode():
         try:
             path = build()
         except Exception as error:  # Whatever a kernel or a driver raises, the plain path is left.
-            cause = f"{type(error).__name__}: {error}"
+            cause = _first_cause(error)
+            _require_working(device, f"{name} failed its check ({cause})")
             logger.warning("%s failed its check, so the plain path is used: %s", name, cause)
             return None
     logger.info("%s passed its check", name)
     return path
+
+
+def _first_cause(error: BaseException) -> str:
+    """Ending a spoilt capture raises too, and says only that there was an earlier error."""
+    while error.__context__ is not None and not error.__suppress_context__:
+        error = error.__context__
+    return f"{type(error).__name__}: {error}"
+
+
+def _require_working(device: torch.device, failure: str) -> None:
+    """After an illegal address every call fails, and a talker would find out in its first reply."""
+    try:
+        Readback(device).wait()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{failure}, and left the card unusable; set enforce_eager=True and page_size=16"
+        ) from error
 
 
 def require_close(fast: torch.Tensor, plain: torch.Tensor) -> None:

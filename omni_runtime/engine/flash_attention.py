@@ -90,7 +90,8 @@ def find_kernel(decoder: Decoder, page_size: int | None) -> Kernel | None:
     elif size % FLASH_PAGE_SIZE:
         reason = f"page_size is not a multiple of {FLASH_PAGE_SIZE}"
     else:
-        return fast_paths.checked("FlashAttention", partial(_compared, kernel, decoder, size))
+        compare = partial(_compared, kernel, decoder, size)
+        return fast_paths.checked("FlashAttention", compare, decoder.device)
     logger.info("Attention runs on SDPA, as %s", reason)
     return None
 

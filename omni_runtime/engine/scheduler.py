@@ -178,7 +178,7 @@ class Scheduler:
     def _publish(self, sequence: Sequence) -> None:
         # The last token's position may be computed again, when a prompt in pieces ends.
         count = min(sequence.num_cached, len(sequence.token_ids) - 1) // self._page_size
-        if count > sequence.num_published:
+        if count > sequence.num_published and sequence.is_finite:
             keys = page_keys(sequence, count, self._page_size)
             for index in range(sequence.num_published, count):
                 self._pool.publish(sequence.pages[index], keys[index])

@@ -62,6 +62,8 @@ class Sequence:
     cross_digests: list[bytes] = field(default_factory=list, init=False)
     num_published: int = field(default=0, init=False)
     """Its first pages, which other sequences can find."""
+    is_finite: bool = field(default=True, init=False)
+    """Once its states were not, no more of its pages are published."""
     num_reused: int = field(default=0, init=False)
     """Positions that it never computed, as the prefix cache had them."""
 

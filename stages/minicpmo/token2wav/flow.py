@@ -45,7 +45,7 @@ class Flow:
     """Mels are `[frames, 80]`."""
 
     def __init__(self, read: Reader, config: FlowConfig, num_steps: int) -> None:
-        self.num_codes = config.vocab_size
+        self.num_codes, self._device = config.vocab_size, read.device
         self._speaker = read.linear("spk_embed_affine_layer", MELS, config.spk_embed_dim)
         self.encoder = FlowEncoder(read, config)
         self._solver = Solver(read.at("decoder.estimator"), config.decoder, num_steps)
@@ -60,7 +60,7 @@ class Flow:
             count_slots(max_prompt_frames, codes_per_call),
         )
         build = partial(SolverGraphs, self._solver, max_streams, frames, slots, max_bytes)
-        self.graphs = fast_paths.checked("Solving the flow by CUDA graphs", build)
+        self.graphs = fast_paths.checked("Solving the flow by CUDA graphs", build, self._device)
 
     def cache_bytes(self, slots: int) -> int:
         return 4 * self._solver.cache_shape(slots).numel()

@@ -56,13 +56,18 @@ class SolverGraphs:
             if slots > max_frames + max(_CHECKED_EARLIER_FRAMES)
             and 4 * count * slots * slot_size <= max_bytes
         ]
+        if not shapes:
+            raise MemoryError(
+                f"no stream fits a staging buffer of {max(max_bytes, 0)} bytes; raise "
+                "kv_cache_memory_bytes or gpu_memory_utilization"
+            )
         self._modulations = solver.modulations[0].clone()
         zeros, history = self._modulations.new_zeros, solver.empty_state(0).history[0]
         inputs = zeros(max_streams, BRANCHES, max_frames, 4 * MELS)
         velocity = zeros(max_streams, 1, max_frames, MELS)
         history = torch.stack([history] * max_streams, 1)
         lengths = zeros(max_streams, 1, 1, 1, dtype=torch.long)
-        staged = zeros(slot_size * max((count * slots for count, slots in shapes), default=0))
+        staged = zeros(slot_size * max(count * slots for count, slots in shapes))
         self._buffers = {
             (count, slots): _Buffers(
                 inputs[:count],
