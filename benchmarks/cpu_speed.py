@@ -83,7 +83,6 @@ def llama_seconds(folder: Path, model: Path) -> Seconds:
         for run in runs:
             times[run["pl"]].append(run["t"])
         print(f"llama.cpp, {model.stem}, {settings}:", *(f"{run['t']:.2f} s" for run in runs))
-    print(*re.findall(r"system_info: .*", done.stderr + done.stdout)[:1], flush=True)
     return {count: min(seconds) for count, seconds in times.items()}
 
 
