@@ -86,12 +86,13 @@ def llama_seconds(folder: Path, model: Path) -> Seconds:
     return {count: min(seconds) for count, seconds in times.items()}
 
 
-def request_seconds(omni: Omni, count: int = 1, tokens: int = NEW_TOKENS) -> float:
+def random_prompt() -> dict[str, list[int]]:
     """Every prompt is new, so the prefix cache saves nothing."""
-    prompts = [
-        {"prompt_token_ids": random.choices(range(100, 40_000), k=PROMPT_TOKENS)}
-        for _ in range(count)
-    ]
+    return {"prompt_token_ids": random.choices(range(100, 40_000), k=PROMPT_TOKENS)}
+
+
+def request_seconds(omni: Omni, count: int = 1, tokens: int = NEW_TOKENS) -> float:
+    prompts = [random_prompt() for _ in range(count)]
     sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
     began = time.perf_counter()
     outputs = omni.generate(prompts, sampling, use_tqdm=False)
@@ -100,12 +101,10 @@ def request_seconds(omni: Omni, count: int = 1, tokens: int = NEW_TOKENS) -> flo
     return seconds
 
 
-def text_only(model: str, quantization: str | None) -> Omni:
-    return Omni(model, output_modalities=["text"], dtype="float32", quantization=quantization)
-
-
 def our_seconds(model: str, quantization: str | None) -> Seconds:
-    with text_only(model, quantization) as omni:
+    with Omni(
+        model, output_modalities=["text"], dtype="float32", quantization=quantization
+    ) as omni:
         request_seconds(omni)
         return {n: statistics.median(request_seconds(omni, n) for _ in range(3)) for n in BATCHES}
 
