@@ -96,7 +96,7 @@ class Omni(OmniBase):
         return self._deltas(self._parse(prompt, 0), sampling)
 
     def _deltas(self, parsed: ParsedPrompt, sampling: list[SamplingParams]) -> _Outputs:
-        with closing(self._events([parsed], sampling)) as events:
+        with closing(self._events([parsed], sampling, is_streamed=True)) as events:
             for ticket, delta in events:
                 if delta is not None:
                     yield delta
@@ -114,7 +114,7 @@ class Omni(OmniBase):
             lambda: defaultdict(list)
         )
         progress = tqdm(total=len(prompts), unit="request", disable=not (show_progress and prompts))
-        with progress, closing(self._events(prompts, sampling)) as events:
+        with progress, closing(self._events(prompts, sampling, is_streamed=False)) as events:
             for ticket, delta in events:
                 if delta is not None:
                     pieces[ticket][delta.final_output_type].append(delta)
@@ -129,7 +129,10 @@ class Omni(OmniBase):
                     yield ticket.failed_output(text)
 
     def _events(
-        self, prompts: Sequence[ParsedPrompt | InputError], sampling: list[SamplingParams]
+        self,
+        prompts: Sequence[ParsedPrompt | InputError],
+        sampling: list[SamplingParams],
+        is_streamed: bool,
     ) -> Generator[_Event, None, None]:
         """Each request's deltas and then its end, with a bounded number of requests in flight."""
         events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
@@ -139,6 +142,7 @@ class Omni(OmniBase):
             while True:
                 for index, prompt in itertools.islice(unsent, limit - len(live)):
                     ticket = Ticket(new_request_id(index), index, lambda *event: events.put(event))
+                    ticket.is_streamed = is_streamed
                     live.add(ticket)
                     if isinstance(prompt, InputError):
                         ticket.error = prompt

@@ -41,6 +41,7 @@ class Ticket:
     sink: Callable[["Ticket", OmniRequestOutput | None], None]
     """Gets each delta, then None when the request has ended. It must not block."""
     error: Exception | None = None
+    is_streamed: bool = True
 
     stages: list[StageConfig] = field(default_factory=list)
     sampling: list[SamplingParams] = field(default_factory=list)

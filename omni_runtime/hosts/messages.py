@@ -46,6 +46,8 @@ class Route:
     hops: list[Hop]
     to_be_read: list[int] = field(default_factory=list)
     """The stages that feed those left out. They must keep their chunks from the first."""
+    is_streamed: bool = True
+    """False if the caller shows nothing before the end."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Numbered:
     usage: dict[int, dict[str, float]] = field(default_factory=dict)
     """On a last chunk: time, tokens and memory, for its stage and those before it."""
     made_at: float = 0.0
+    interval_s: float = 0.0
+    """The caller need not hear of such chunks more often than this."""
 
 
 @dataclass(frozen=True)

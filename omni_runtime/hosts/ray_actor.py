@@ -1,10 +1,7 @@
 """The Ray actor around a worker. Its methods only hand over, so they answer during a step."""
 
 import os
-import queue
 import sys
-import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +13,7 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import PipelineKeys
 from . import envelope
 from .cores import CoreBoard, map_counts
+from .mailbox import Mailbox
 from .messages import CALLER, Address, Failure, Message, Numbered, Open
 from .profiling import Recording
 from .worker import Worker
@@ -26,8 +24,6 @@ Parcel = tuple[bytes, list[Any]]
 # `deliver` has the default group's one thread to itself, which keeps each sender's order.
 CONCURRENCY_GROUPS = {"outgoing": 1, "control": 4, "profiling": 1}
 HEARTBEAT_S = 0.5
-# A call takes a millisecond from the model's cores, so the middle of a text is sent in batches.
-_TEXT_INTERVAL_S = 0.05
 
 
 def make_parcel(
@@ -49,12 +45,6 @@ def send_to_actor(actor: Any, stage_id: int, messages: list[Message], parcel: Pa
     actor.deliver.remote(stage_id, runs, parcel[0], *parcel[1])
 
 
-def _can_wait(message: Message) -> bool:
-    if not isinstance(message, Numbered):
-        return False
-    return message.number > 0 and message.chunk.audio is None and not message.chunk.last
-
-
 class StageActor:
     def __init__(
         self, plan: WorkerPlan, pipeline: PipelineKeys, board: tuple[str, int, int], path: list[str]
@@ -70,8 +60,7 @@ class StageActor:
         # In Ray's folder, which each machine has, so that a restarted worker finds it too.
         folder = Path(ray._private.worker.global_worker.node.get_session_dir_path())
         self._board = CoreBoard(map_counts(folder / name, slots), slot)
-        self._to_caller: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
-        self._is_urgent = threading.Event()
+        self._to_caller = Mailbox[Parcel]()
         self._peers: dict[Address, Any] = {}
 
     def load(self) -> str:
@@ -97,9 +86,8 @@ class StageActor:
         threshold = self._pipeline.shm_threshold_bytes
         parcel, bytes_shared = make_parcel(messages, threshold, as_one=address == CALLER)
         if address == CALLER:
-            self._to_caller.put(parcel)
-            if not all(map(_can_wait, messages)):
-                self._is_urgent.set()
+            intervals = (m.interval_s if isinstance(m, Numbered) else 0 for m in messages)
+            self._to_caller.put(parcel, min(intervals))
         else:
             send_to_actor(self._peers[address], address[0], messages, parcel)
         return len(parcel[0]), bytes_shared
@@ -110,12 +98,7 @@ class StageActor:
 
         It returns at least once a heartbeat, however long a step takes.
         """
-        parcels = []
-        self._is_urgent.wait(_TEXT_INTERVAL_S)
-        self._is_urgent.clear()
-        with suppress(queue.Empty):
-            parcels.append(self._to_caller.get(timeout=HEARTBEAT_S - _TEXT_INTERVAL_S))
-        parcels += [self._to_caller.get() for _ in range(self._to_caller.qsize())]
+        parcels = self._to_caller.take(HEARTBEAT_S)
         return parcels, self._worker.problem(self._pipeline.step_timeout)
 
     @ray.method(concurrency_group="control")

@@ -12,6 +12,7 @@ from .outbox import Outbox
 # Past this, what the consumers have taken is let go. Their replay then starts further upstream.
 MAX_KEPT_BYTES = 64_000_000
 _CHUNK_BYTES = 1000  # Roughly what Python needs for one, besides its arrays.
+_STREAMED_TEXT_INTERVAL_S, _WHOLE_TEXT_INTERVAL_S = 0.05, 0.4
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Run:
         self.name = str(opening.run)
         """The request's id as the stage knows it."""
         self.is_added = self.is_finished = self.is_held = self.has_all_input = False
+        self._has_sent_text = False
         self.waiting_since: float | None = time.time()
         self.received = 0
         self.input: deque[Numbered] = deque()
@@ -107,6 +109,11 @@ class Run:
     def _to_caller(self, message: Numbered, chunk: Chunk) -> None:
         if chunk is not message.chunk:
             message = replace(message, number=self._sent_to_caller, chunk=chunk)
+        if self._has_sent_text and chunk.audio is None and not chunk.last:
+            is_streamed = self._route.is_streamed
+            interval_s = _STREAMED_TEXT_INTERVAL_S if is_streamed else _WHOLE_TEXT_INTERVAL_S
+            message = replace(message, interval_s=interval_s)
+        self._has_sent_text |= bool(chunk.text)
         self._outbox.put(CALLER, message)
         self._sent_to_caller += 1
 
