@@ -2,10 +2,13 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from helpers import build_stage, run_stage, tokens_of
 from tiny_engine import engine_for, random_ids, request, run
+from tiny_minicpmo import CONFIG
 from tiny_models import TEXT_SIZES, randomise
 
 from omni_runtime import ConfigError, Omni, SamplingParams
@@ -13,7 +16,9 @@ from omni_runtime.engine import linear
 from omni_runtime.engine.decoder import Decoder
 from omni_runtime.engine.native.library import load_build
 from omni_runtime.engine.weights import RandomWeights, StateDict
+from omni_runtime.stage import Chunk, Request
 from omni_stages.families.text_config import decoder_config
+from omni_stages.minicpmo.talker import MiniCPMOTalker
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +103,19 @@ def test_the_setting_reaches_the_thinker_and_batch_mates_change_nothing(tiny_vlm
         alone = scores([omni.generate(prompt, params)[0] for prompt in prompts])
         assert scores(omni.generate(prompts, params)) == pytest.approx(alone, abs=1e-3)
     assert 1e-4 < abs(alone[0] - exact[0]) < 0.2
+
+
+def test_the_setting_reaches_a_token_talker(tiny_minicpmo):
+    hidden = torch.randn(4, CONFIG["hidden_size"], generator=torch.Generator().manual_seed(0))
+    text = {"token_ids": torch.arange(4), "hidden": hidden, "pauses": np.zeros(4, int)}
+    asked = Request("r", SamplingParams(temperature=0, min_tokens=5, max_tokens=5))
+    codes, logits = [], []
+    for quantization in (None, "int8"):
+        talker = build_stage(MiniCPMOTalker, tiny_minicpmo, quantization=quantization)
+        chunks = run_stage(talker, asked, [Chunk("r", tensors=text, finish_reason="stop")])
+        codes.append(tokens_of(chunks))
+        decoder = talker._engine.decoder
+        logits.append(decoder.logits(torch.ones(1, decoder.config.hidden_size)))
+    assert [len(each) for each in codes] == [5, 5]
+    assert codes[1][0] == codes[0][0]  # Later ones part ways at the first near tie.
+    assert 0 < (logits[1] - logits[0]).norm() < 0.02 * logits[0].norm()
