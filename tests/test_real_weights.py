@@ -111,19 +111,25 @@ def test_whisper_understands_what_the_openai_client_is_streamed(omni, listener):
         transcript = audio.transcriptions.create(model="omni", file=mp3, language="en").text
         with server.client.chat.completions.stream(
             model="omni",
-            messages=chat(QUESTIONS[1])["messages"],
+            messages=chat(QUESTIONS[9])["messages"],
             modalities=["text", "audio"],
             audio={"voice": "alloy", "format": "pcm16"},
-            max_tokens=32,
+            max_tokens=48,
+            stop=".",  # Whisper leaves out the stub of a sentence that was cut off.
         ) as stream:
             reply = stream.until_done().current_completion_snapshot.choices[0].message.audio
     clips = [mp3, (np.frombuffer(base64.b64decode(reply.data), "<i2"), 24000)]
     options = {"generate_kwargs": {"language": "en", "num_beams": 1}}
     heard = [listener(load_audio(clip).resampled(16000), **options)["text"] for clip in clips]
-    normalise = listener.tokenizer.normalize
+
+    def normalise(words):
+        # "It's" sounds like "its", but Whisper's normaliser would make two wrong words of it.
+        return listener.tokenizer.normalize(words.lower().replace("it's", "its"))
+
     for said, words in zip([text, reply.transcript, text], [*heard, transcript], strict=True):
         rate = jiwer.wer(normalise(said), normalise(words))
         print(f"word error rate {rate:.3f} over {len(said.split())} words")
+        assert len(said.split()) >= 20
         assert rate <= 0.10, words
 
 

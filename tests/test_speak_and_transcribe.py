@@ -40,6 +40,11 @@ def minicpmo(tiny_minicpmo):
         yield omni
 
 
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return write_family("qwen2_5_omni", tmp_path_factory.mktemp("qwen"))
+
+
 def test_piper_speaks_without_the_decoder(piper, tiny_voice, monkeypatch):
     monkeypatch.delattr(Engine, "step")
     short = [SamplingParams(max_tokens=1, stop="words"), SamplingParams(seed=5)]
@@ -169,12 +174,11 @@ def test_minicpmo_names_its_clips(minicpmo, tiny_minicpmo):
     assert voice_names("system_ref_audio", "a/hub-id")[:2] == ["system_ref_audio", "HT_ref_audio"]
 
 
-def test_qwen_hands_over_the_states_that_transformers_has_for_the_text(tmp_path):
-    folder = write_family("qwen2_5_omni", tmp_path)
-    model, processor = load_reference("qwen2_5_omni", folder)
+def test_qwen_hands_over_the_states_that_transformers_has_for_the_text(qwen):
+    model, processor = load_reference("qwen2_5_omni", qwen)
     prompt = parse_prompt({"speak": "Say this."}).prompt
     request = Request("r", SamplingParams(), prompt, has_consumer=True, forced_draws=[1, 2])
-    chunks = run_stage(build_stage(Thinker, folder), request)
+    chunks = run_stage(build_stage(Thinker, qwen), request)
     said = processor.tokenizer.encode("Say this.", add_special_tokens=False)
     assert tokens_of(chunks)[:-1] == said
     ids = torch.tensor([chunks[0].prompt_token_ids + said])
@@ -182,3 +186,18 @@ def test_qwen_hands_over_the_states_that_transformers_has_for_the_text(tmp_path)
     handed = torch.cat([chunk.tensors["reply"] for chunk in chunks if "reply" in chunk.tensors])
     expected = (states[0] + states[-1])[0, -len(said) :]
     torch.testing.assert_close(handed, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_qwen_speaks_and_transcribes_through_all_of_its_stages(qwen):
+    sampling = [SamplingParams(max_tokens=3), SamplingParams(min_tokens=20, max_tokens=20)]
+    prompts = [{"speak": text, "modalities": ["text", "audio"]} for text in (TEXT, "Other words.")]
+    with Omni(qwen, executor="inline", num_timesteps=2) as omni:
+        text, speech, _, other = omni.generate(prompts, sampling)
+        (heard,) = omni.generate({"transcribe": hum(1, 200), "language": "zh"}, sampling)
+    assert (text.text, text.outputs[0].finish_reason) == (TEXT, "stop")
+    assert len(speech.audio) == 20 * 480
+    assert speech.outputs[0].token_ids != other.outputs[0].token_ids
+    tokenizer = Tokenizer.from_file(str(qwen / "tokenizer.json"))
+    asked = tokenizer.decode(heard.prompt_token_ids, skip_special_tokens=False)
+    assert f"{'<|AUDIO|>' * 25}<|audio_eos|>Transcribe the Chinese speech" in asked
+    assert len(heard.outputs[0].token_ids) == 3
