@@ -176,6 +176,15 @@ def test_speech_has_no_seams_and_can_be_heard_again(visit, echo):
     assert again.evaluate("audio => audio.duration") == pytest.approx(len(samples) / 24000, 1e-3)
 
 
+def test_text_and_speech_arrive_in_vllm_omnis_style_too(visit, echo):
+    with serving(echo.omni, response_style="vllm-omni") as server:
+        page = visit(server)
+        ask(page, "two words")
+        await_replies(page, 1)
+    assert page.locator(".reply .text").text_content() == "two words "
+    np.testing.assert_allclose(heard(page)[1], expected_audio("two words"), atol=1e-4)
+
+
 def test_stop_silences_the_page_and_frees_the_stages(visit, echo):
     page = visit(echo)
     ask(page, "forever")

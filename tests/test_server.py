@@ -243,6 +243,7 @@ def test_a_route_that_the_pipeline_cannot_serve_says_so():
         ({"response_format": "ogg"}, "response_format", "'opus'"),
         ({"instructions": "Shout."}, "instructions", "not supported"),
         ({"formt": "wav"}, "formt", "unknown key"),
+        ({"k" * 999: 1}, "k" * 200, "unknown key"),
     ],
 )
 def test_a_bad_speech_request(server, fields, param, problem):
@@ -261,6 +262,9 @@ def test_a_bad_speech_request(server, fields, param, problem):
         ({"stop": ["a"] * 4097}, "4,096 characters"),
         ({"bad_words": ["a" * 4097]}, "4,096 characters"),
         ({"sampling_params_list": [{"stop_token_ids": [1] * 4097}]}, "4,096"),
+        ({"allowed_token_ids": [1] * 4097}, "4,096"),
+        ({"logit_bias": dict.fromkeys(range(4097), 1)}, "4,096"),
+        ({"sampling_params_list": [{}] * 65}, "at most 64"),
         ({"sampling_params_list": [{"prompt_logprobs": 1}]}, "not supported"),
         ({"sampling_params_list": [{}] * 4}, "4 entries for 3"),
     ],
@@ -276,6 +280,13 @@ def test_a_body_that_is_no_json_object(server, body):
         response = server.http.post(f"/v1/{route}", content=body)
         assert response.status_code == 400
         assert "JSON" in response.json()["error"]["message"]
+
+
+def test_a_client_that_offers_http2_is_served(server):
+    """As Java's own client does by default."""
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
+    for _ in range(2):  # The second on the same connection.
+        assert ask(server, extra_headers=offer).choices[0].message.content == f"{WORDS} "
 
 
 def test_unknown_routes_and_methods(server):

@@ -209,6 +209,14 @@ def test_bodies_are_capped(strict):
     assert unannounced.status_code == 413
     packed = strict.http.post("/v1/audio/speech", headers={"content-encoding": "gzip"})
     assert packed.status_code == 415
+    assert "20,000 values" in refusal(ask, strict, extra_body={"modalities": [[1] * 100] * 200})
+    assert ask(strict, "a" + "," * 30_000).choices[0].finish_reason == "stop"
+
+
+def test_headers_are_capped(strict):
+    with socket.create_connection(("127.0.0.1", strict.http.base_url.port), 60) as sock:
+        sock.sendall(b"GET /health HTTP/1.1\r\nEndless: ".ljust(2**16 + 1, b"a"))
+        assert sock.recv(12) == b"HTTP/1.1 400"
 
 
 def test_the_key_guards_all_but_the_probes_and_the_page(strict):
@@ -236,14 +244,15 @@ def test_other_pages_in_a_browser_are_kept_out(strict):
 
 
 def test_a_wider_address_without_a_key_warns(monkeypatch, capsys):
-    def stop(*_, **__):
+    def stop(args, **_):
+        assert args.model == "some/model"  # It was not taken for a second key.
         raise ConfigError("far enough")
 
     monkeypatch.setattr("omni_runtime.server.listener.is_loopback", lambda _: False)
     monkeypatch.setattr("omni_runtime.AsyncOmni.from_cli_args", stop)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     for flags, warns in [([], True), (["--api-key", "k"], False)]:
-        assert main(["serve", "--port", "0", *flags])
+        assert main(["serve", "--port", "0", *flags, "some/model"])
         assert ("has no API key" in capsys.readouterr().err) == warns
 
 

@@ -21,7 +21,8 @@ from test_server import SPOKEN, WORDS, ask, clip, events, speak
 
 
 @pytest.fixture
-def server(tmp_path):
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr("omni_runtime.server.app._HEALTH_WAIT_S", 60)
     options = {"max_requests": 2, "stage_2_num_replicas": 2, "log_dir": tmp_path}
     with parrot_engine(**options) as omni, serving(omni, enable_profiler=True) as server:
         yield server
@@ -70,7 +71,7 @@ def test_a_full_server_says_429_until_its_clients_leave(server, stream):
     assert [total("http_requests_total", status=s) for s in ("200", "429", "499")] == [1, 1, 2]
 
 
-def test_an_error_has_its_status_before_the_first_bytes_and_is_noticed_after_them(server):
+def test_an_error_has_its_status_before_the_first_bytes_and_is_noticed_later(server, tmp_path):
     brief = {"extra_body": {"timeout": 0.05}}
     with pytest.raises(openai.InternalServerError, match=r"504.*more than 0.05 s"):
         ask(server, "forever", **brief)
@@ -78,14 +79,25 @@ def test_an_error_has_its_status_before_the_first_bytes_and_is_noticed_after_the
         ask(server, "refuse", stream=True)
     with pytest.raises(openai.InternalServerError, match=r"500.*the relay broke"):
         speak(server, "break-relay")
-    late = "word " * 40 + "break-step"
+
+    go = tmp_path / "go"
+    late = f"word block:{go} break-step"
+
+    def broken_speech(**fields):
+        create = server.client.audio.speech.with_streaming_response.create
+        go.unlink()
+        with create(model="omni", voice="Ann", input=late, response_format="pcm", **fields) as sent:
+            go.touch()
+            return sent.text()
+
     stream = ask(server, late, stream=True)
+    go.touch()
     with pytest.raises(openai.APIError, match="the step broke"):
         list(stream)
-    last = events(speak(server, late, stream_format="sse").text)[-1]
+    last = events(broken_speech(stream_format="sse"))[-1]
     assert (last["type"], last["error"]["code"]) == ("speech.audio.error", "stage_failed")
-    with pytest.raises(openai.APIConnectionError):
-        speak(server, late, response_format="pcm")
+    with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
+        broken_speech()
     wait_until(lambda: live(server) == [0, 0, 0])
 
 
@@ -105,6 +117,8 @@ def test_health_follows_the_replicas(server):
         coordinator.on_death(plan, "the speaker is out of breath", while_starting=True)
     assert health() == (503, "unhealthy")
     assert "out of breath" in server.http.get("/health").json()["error"]["message"]
+    with serving(server.omni, api_key=["secret"]) as guarded:
+        assert guarded.http.get("/health").json() == {"status": "unhealthy"}
     with pytest.raises(openai.InternalServerError, match=r"503.*out of breath"):
         speak(server)
     assert ask(server).choices[0].message.content == f"{WORDS} "
@@ -171,7 +185,7 @@ def test_sigterm_lets_requests_finish_and_a_second_ends_them(tmp_path):
         try:
             url = process.stdout.readline().split()[-1]
             assert url.startswith("http://127.0.0.1:")
-            http = httpx.Client(base_url=url, trust_env=False)
+            http = httpx.Client(base_url=url, trust_env=False, timeout=120)
             assert http.get("/v1/models").status_code == 401
             client = openai.OpenAI(base_url=f"{url}/v1", api_key="secret", http_client=http)
             text = f"one block:{tmp_path}/go two"

@@ -36,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--api-key",
         type=_key,
+        action="append",  # If it took several, a MODEL after it would become a key.
         metavar="KEY",
-        help=f"clients must send one of these (default: ${_KEY_VARIABLES[0]})",
-        **several,
+        help=f"clients must send it; repeat the flag for more (default: ${_KEY_VARIABLES[0]})",
     )
     add(
         "--allowed-origins",

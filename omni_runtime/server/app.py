@@ -107,7 +107,9 @@ def _add_operations(app: FastAPI, service: Service) -> None:
                 if all(replica["state"] == "running" for replica in replicas):
                     return {"status": "healthy"}
         except EngineDeadError as error:
-            return JSONResponse({"status": "unhealthy"} | as_api_error(error).body(), 503)
+            # This route needs no key, and a stage's error may name the server's files.
+            cause = {} if service.settings.api_key else as_api_error(error).body()
+            return JSONResponse({"status": "unhealthy"} | cause, 503)
         return {"status": "degraded"}
 
     @app.get("/status")

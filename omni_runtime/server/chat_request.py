@@ -12,6 +12,7 @@ from .fields import Fields, Voice, sampling_params
 from .transcripts import Transcripts
 
 _TEMPLATE_KEYS = {"use_tts_template": "use_tts", "enable_thinking": "enable_thinking"}
+_MAX_STAGES = 64
 
 
 class AudioOptions(BaseModel):
@@ -56,7 +57,7 @@ class ChatRequest(Fields):
     timeout: float | None = Field(default=None, gt=0)
     mm_processor_kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
-    sampling_params_list: list[dict[str, Any] | None] = []  # noqa: RUF012
+    sampling_params_list: list[dict[str, Any] | None] = Field(default=[], max_length=_MAX_STAGES)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)

@@ -119,6 +119,7 @@ async def _get(
         http, pieces = h11.Connection(h11.CLIENT), []
         writer.write(http.send(request) + (http.send(h11.EndOfMessage()) or b""))
         while not isinstance(part := http.next_event(), h11.EndOfMessage):
+            await asyncio.sleep(0)  # One read may hold thousands of tiny parts.
             if part is h11.NEED_DATA:
                 http.receive_data(await reader.read(_READ_BYTES))
             elif isinstance(part, h11.Data):

@@ -10,7 +10,7 @@ from .wire import to_json
 
 logger = logging.getLogger(__name__)
 
-_MAX_MESSAGE_LENGTH = 1000  # A message may quote what the client sent.
+_MAX_MESSAGE_LENGTH, _MAX_PARAM_LENGTH = 1000, 200  # Both may quote what the client sent.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _ENGINE_ERRORS = (
@@ -28,7 +28,7 @@ class ApiError(Exception):
         if len(message) > _MAX_MESSAGE_LENGTH:
             message = f"{message[: _MAX_MESSAGE_LENGTH - 200]} ... {message[-200:]}"
         super().__init__(message.encode(errors="replace").decode())
-        self.param, self.status, self.code = param, status, code
+        self.param, self.status, self.code = param and param[:_MAX_PARAM_LENGTH], status, code
 
     def body(self) -> dict[str, Any]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -13,7 +13,9 @@ from .errors import ApiError, unsupported
 Voice = str | dict[Literal["id"], str]
 
 # Parsing holds the interpreter's lock, and a small value takes far more memory than its text.
-_MAX_JSON_VALUES = 500_000
+_MAX_JSON_MARKS = 500_000
+# Checking them holds it too, for some 10 µs each if they are wrong.
+_MAX_JSON_VALUES = 20_000
 _SLICE_BYTES = 2**20
 _MAX_LIST_SIZE = 4096  # These lists are gone through at each step, which all requests share.
 
@@ -51,15 +53,28 @@ class Fields(BaseModel):
 
 
 def read_json_object(body: bytes) -> dict[str, Any]:
-    if len(body) > _MAX_JSON_VALUES and _most_values(body) > _MAX_JSON_VALUES:
-        raise ApiError(f"the body has more than {_MAX_JSON_VALUES:,} values", status=413)
+    too_many = f"the body has more than {_MAX_JSON_VALUES:,} values"
+    if len(body) > _MAX_JSON_MARKS and _most_values(body) > _MAX_JSON_MARKS:
+        raise ApiError(too_many, status=413)
     try:
         values = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise ApiError("the body must be a JSON object")
+    if _has_too_many_values(values):
+        raise ApiError(too_many, status=413)
     return values
+
+
+def _has_too_many_values(outermost: dict[str, Any]) -> bool:
+    found: list[Any] = [outermost]
+    for value in found:
+        if isinstance(value, dict | list):
+            found += value.values() if isinstance(value, dict) else value
+            if len(found) > _MAX_JSON_VALUES:
+                return True
+    return False
 
 
 def _most_values(body: bytes) -> int:
@@ -83,6 +98,8 @@ def sampling_params(values: Mapping[str, Any]) -> SamplingParams:
         "stop": sum(map(len, params.stop)),
         "bad_words": sum(map(len, params.bad_words)),
         "stop_token_ids": len(params.stop_token_ids),
+        "allowed_token_ids": len(params.allowed_token_ids or ()),
+        "logit_bias": len(params.logit_bias or ()),
     }
     for key, size in sizes.items():
         if size > _MAX_LIST_SIZE:

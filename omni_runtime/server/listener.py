@@ -20,6 +20,7 @@ from .settings import ServerSettings
 _KEEP_ALIVE_S = 75  # Longer than clients and proxies keep theirs, so that they close first.
 _STALLED_CLIENT_MS = 300_000
 _LAST_WORDS_S = 2
+_MAX_HEADER_BYTES = 2**16
 _THREADS = 64  # Slow look-ups of clients' hosts must leave some for encoding speech.
 
 
@@ -75,6 +76,9 @@ class Server(uvicorn.Server):
         self._impatient = False
         config = uvicorn.Config(
             build_app(self.service, is_loopback(sock)),
+            # httptools takes headers of any size, and drops the body after an offer of HTTP/2.
+            http="h11",
+            h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
             lifespan="off",
             ws="none",
             log_level="warning",

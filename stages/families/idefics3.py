@@ -15,6 +15,8 @@ from .base import TransformersFamily
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
 
+_MAX_SIDE = 4096  # The processor's own limit for `longest_edge`.
+
 
 class Idefics3(TransformersFamily):
     processor_keys = ("do_image_splitting", "size")
@@ -29,6 +31,18 @@ class Idefics3(TransformersFamily):
             decoder_config(config.text_config), "model.text_model.", config.tie_word_embeddings
         )
         self._encoder = self.load(self.model_class, config, "model.", without="text_model")
+
+    def check_options(self, options: dict[str, Any]) -> None:
+        """The processor would resize to any `height` and `width`, whatever memory that takes."""
+        super().check_options(options)
+        size = options.get("size") or {}
+        if not isinstance(size, dict) or not all(
+            isinstance(side, int) and 1 <= side <= _MAX_SIDE for side in size.values()
+        ):
+            raise InputError(
+                f"mm_processor_kwargs: size must be like {{'longest_edge': 1024}}, with at most "
+                f"{_MAX_SIDE} pixels, not {size!r}"
+            )
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
         processor = self.processor.image_processor

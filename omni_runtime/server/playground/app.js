@@ -51,7 +51,7 @@ function requestFor(message) {
     max_completion_tokens: number("max-tokens"),
     modalities: ["text"],
     ...(byId("speak").checked && {
-      modalities: ["audio"], // Its transcript is the text.
+      modalities: ["text", "audio"],
       audio: { voice: byId("voice").value || undefined, format: "pcm16" },
     }),
     ...(byId("hear").checked && { mm_processor_kwargs: { use_audio_in_video: true } }),
