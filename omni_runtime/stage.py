@@ -52,6 +52,8 @@ class Request:
     """In a replay: what this stage drew the first time. It must draw the same again."""
     samples_delivered: int = 0
     """In a replay: this many of the stage's first samples are discarded, so any values will do."""
+    seconds_heard: float = 0.0
+    """In a replay: how much speech the listener has had. What comes before is no use to them."""
 
 
 @dataclass

@@ -16,6 +16,7 @@ from omni_runtime.deploy.loader import load_deploy_config
 from omni_runtime.deploy.placement import plan_workers
 from omni_runtime.engine.scheduler import Scheduler
 from omni_runtime.engine.sequence import Sequence
+from omni_runtime.hosts.base import addresses_of
 from omni_runtime.hosts.driver import StageDriver
 from omni_runtime.hosts.messages import CALLER
 from omni_runtime.prompts import ParsedPrompt, Prompt
@@ -39,7 +40,7 @@ class Thinker(Stage):
     def __init__(self, rng):
         super().__init__(None, StageContext())
         self.scheduler = Scheduler(PAGES, PAGE_SIZE, 4, 12, max_kept_pages=6)
-        self.rng, self.live, self.cache, self.batch_limit = rng, {}, {}, None
+        self.rng, self.live, self.cache = rng, {}, {}
 
     def add(self, request, prepared):
         sequence = Sequence(request.request_id, request.sampling, list(request.prompt.token_ids))
@@ -52,8 +53,6 @@ class Thinker(Stage):
 
     def step(self):
         slices = self.scheduler.schedule()
-        if self.batch_limit and len(slices) > self.batch_limit:
-            raise MemoryError
         return [chunk for piece in slices if (chunk := self.compute(piece))]
 
     def compute(self, piece):
@@ -178,7 +177,7 @@ class Simulation:
         self.rng = random.Random(seed)
         config = load_deploy_config(TOY, overrides, [])
         plans = plan_workers(config, config.stages, 0)
-        self.plans = {(plan.stages[0].stage_id, plan.replica): plan for plan in plans}
+        self.plans = {address: plan for plan in plans for address in addresses_of(plan)}
         self.coordinator = Coordinator(config, plans, self)
         self.wires, self.jobs = defaultdict(deque), defaultdict(list)
         self.drivers, self.stages, self.replies = {}, {}, []
@@ -236,13 +235,14 @@ class Simulation:
             reply.num_read += 1
             self.coordinator.on_read(reply.ticket, delta)
 
-    def carry(self, ends):
+    def carry(self, ends, then_turn=True):
         messages, to = self.wires[ends].popleft(), ends[1]
         if to == CALLER:
             self.coordinator.on_messages(messages)
         elif to in self.drivers:
             self.drivers[to].handle(messages)
-            self.turn(to)
+            if then_turn:
+                self.turn(to)
 
     def prepare(self, address):
         jobs = self.jobs[address]
@@ -274,6 +274,17 @@ class Simulation:
             action, argument = self.rng.choice(choices)
             action(argument)
         return bool(choices)
+
+    def lockstep(self):
+        """Deliver everything, and then let each stage take one step."""
+        while self.busy_wires() or any(self.jobs.values()):
+            for ends in self.busy_wires():
+                self.carry(ends, then_turn=False)
+            for jobs in self.jobs.values():
+                while jobs:
+                    jobs.pop(0)()()
+        for address in list(self.drivers):
+            self.turn(address)
 
     def settle(self, ticks=40, **options):
         for _ in range(ticks):

@@ -240,6 +240,11 @@ def test_async_tasks_share_batches_and_cancelling_aborts(executor):
     asyncio.run(asyncio.wait_for(main(), 120))
 
 
+def test_an_inline_stage_is_not_replaced_so_a_cuda_error_reaches_the_caller():
+    with inline() as omni, pytest.raises(EngineGenerateError, match="illegal memory access"):
+        omni.generate("bad-card")
+
+
 def test_a_failed_start_shows_its_cause():
     with pytest.raises(EngineDeadError, match=r"stage 'relay' did not start: .*no weights"):
         inline(stage_1_load_error="no weights")

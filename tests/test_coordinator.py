@@ -51,25 +51,84 @@ def test_every_request_ends_once_and_whole_whatever_the_order(seed, monkeypatch)
             assert reply.deaths_in_a_row >= 3
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(("poison", "cause"), [(KILL, "alone in 3 crashes"), (RAISE, "step broke")])
-def test_only_the_request_that_breaks_a_stage_fails(poison, cause, seed):
+def test_only_the_requests_that_break_a_stage_fail(poison, cause, seed):
     simulation = Simulation(seed)
-    for index in range(6):
-        simulation.submit([poison if index == seed else 1, 2, 3], 12)
+    guilty = sorted(simulation.rng.sample(range(9), 1 + seed % 3))
+    for index in range(9):
+        simulation.submit([poison if index in guilty else 1, 2, 3], 12)
     simulation.check()
-    (error,) = errors(simulation)
-    assert isinstance(error, EngineGenerateError)
-    assert str(error).startswith(f"prompt {seed}: ")
-    assert cause in str(error)
-    simulation.coordinator.check_health()
+    assert [reply.ticket.index for reply in simulation.replies if reply.ticket.error] == guilty
+    for error in errors(simulation):
+        assert isinstance(error, EngineGenerateError)
+        assert cause in str(error)
 
 
-def test_a_batch_that_runs_out_of_memory_shrinks():
-    simulation = Simulation()
-    simulation.stages[THINKER].batch_limit = 2
+def test_a_retried_culprit_does_not_fail_its_stage_but_a_run_of_culprits_does():
+    simulation, states = Simulation(), []
+    for _ in range(4):
+        reply = simulation.submit([KILL], 12, ["text"])
+        while not reply.ends:
+            simulation.advance()
+        states.append(simulation.coordinator._router.replicas[0].state)
+    assert states == ["restarting"] * 3 + ["failed"]
+
+
+@pytest.mark.parametrize("victim", [THINKER, VOCODER])
+def test_two_unrelated_deaths_do_not_break_up_the_batches_of_a_backlog(victim):
+    def rounds(kills):
+        simulation = Simulation()
+        replies = [simulation.submit([1, index], 20) for index in range(30)]
+        count = 0
+        while not all(reply.ends for reply in replies):
+            simulation.lockstep()
+            if (count := count + 1) in kills:
+                simulation.kill(victim)
+                simulation.revive(victim)
+                simulation.revive(victim)
+        simulation.check()
+        assert not errors(simulation)
+        return count
+
+    assert rounds(kills=(30, 70)) < 1.5 * rounds(kills=())
+
+
+@pytest.mark.parametrize("error", [MemoryError, RuntimeError])
+@pytest.mark.parametrize("layout", [{}, {"stage_1_process": "p", "stage_2_process": "p"}])
+@pytest.mark.parametrize("address", [THINKER, VOCODER])
+def test_a_stage_that_fails_on_a_full_batch_gets_smaller_ones(address, layout, error, monkeypatch):
+    monkeypatch.setattr(run, "MAX_KEPT_BYTES", 5000)
+    simulation = Simulation(stage_1_max_queued_chunks=4, stage_2_max_queued_chunks=4, **layout)
+    stage, failures = simulation.stages[address], []
+    real_step = stage.step
+
+    def step():
+        if len(stage.live) > 2 and len(failures) < (20 if error is MemoryError else 4):
+            failures.append(len(stage.live))
+            raise error
+        return real_step()
+
+    stage.step = step
     for _ in range(8):
         simulation.submit([1, 2], 20)
+    simulation.check()
+    assert not errors(simulation)
+    assert 0 < len(failures) < 20
+
+
+def test_after_a_cuda_error_requests_wait_for_the_next_process():
+    simulation = Simulation()
+
+    def fail(*_):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    simulation.stages[THINKER].prepare = fail
+    for _ in range(2):
+        simulation.submit([1], 9)
+    simulation.settle(ticks=1)
+    assert "CUDA error" in simulation.drivers[THINKER].fatal_error
+    simulation.kill(THINKER)
     simulation.check()
     assert not errors(simulation)
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import psutil
 import pytest
+import ray
 import torch
 from helpers import TOY, chat, live_counts, media, request_spans, wait_until
 from ray._private import utils
@@ -72,11 +73,13 @@ def rig(request, cluster, tmp_path_factory):
         expected = [undisturbed.generate(PROMPT, each, use_tqdm=False) for each in samplings]
     assert expected[0][0].text != expected[1][0].text
 
+    # Until Ray notices that a node was removed, it would place actors there.
+    wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
     folder, node = tmp_path_factory.mktemp("traps"), cluster.add_node(resources={"mouth": 1})
     options |= trapped_classes(request.param, folder)
     options |= {"stage_0_labels": {"site": "head"}, "stage_2_labels": {"site": "head"}}
     options |= {"stage_1_num_replicas": 2, "stage_1_resources": {"mouth": 1}}
-    options |= {"heartbeat_timeout": 5, "shm_threshold_bytes": 256, "log_dir": folder}
+    options |= {"heartbeat_timeout": 6, "shm_threshold_bytes": 256, "log_dir": folder}
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         with Omni(ray_address=cluster.address, **options) as omni:

@@ -35,6 +35,13 @@ def test_a_long_step_is_no_death_but_a_stuck_one_is_replaced(tmp_path):
         assert words + [d.text for d in stream] == ["first ", f"block:{tmp_path}/stuck ", "last "]
 
 
+def test_a_prepare_that_outlasts_its_request_gets_the_process_replaced():
+    with text_engine(step_timeout=1, request_timeout=1) as omni:
+        with pytest.raises(RequestTimeoutError):
+            omni.generate("wedge")
+        wait_until(lambda: replica(omni, 0)["restarts"] == 1)
+
+
 def test_a_request_that_kills_its_process_fails_alone():
     with text_engine() as omni:
         good, bad = omni.generate(["word " * 200, "a segfault"], on_error="return")

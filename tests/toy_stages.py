@@ -68,6 +68,10 @@ class Writer(Toy):
             raise InputError("the writer refuses")
         if request.prompt.text == "exit":
             sys.exit("a library gave up")
+        if request.prompt.text == "bad-card":
+            raise RuntimeError("CUDA error: an illegal memory access")
+        if request.prompt.text == "wedge":
+            time.sleep(3600)
         return request.prompt.text.split()
 
     def add(self, request, words):

@@ -158,6 +158,8 @@ class Coordinator:
         ticket, hop = attempt.ticket, attempt.hop
         attempt.received += 1
         ticket.quiet_ticks, unread_bytes = 0, ticket.unread_bytes
+        if ticket.crashes:  # This chunk may clear it, and make room for the next suspect.
+            self._router.unsettle()
         if message.chunk.last:
             self._router.finish(attempt)
         try:

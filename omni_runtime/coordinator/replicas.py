@@ -10,10 +10,15 @@ from ..deploy.placement import WorkerPlan
 if TYPE_CHECKING:
     from .ticket import Ticket
 
-# More than it takes to find a request that crashes a stage: two deaths in company, three alone.
-_FAILED_AT_STRIKES, _STRIKES_FOR_A_FAILED_START = 8, 3
+# A death with requests aboard is no strike, as it ends in their progress or in a culprit. Three
+# culprits in a row may be one request and its client's two retries.
+_FAILED_AT_STRIKES = 8
+_STRIKES_FOR_A_FAILED_START, _STRIKES_FOR_A_CULPRIT, _STRIKES_FOR_AN_IDLE_DEATH = 3, 2, 1
+# By a request's crashes without progress. On trial, it is the only suspect on its replica.
+ON_TRIAL, _ISOLATED = 2, 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 30.0
 _CALM_TICKS = 60
+_NO_LIMIT = 2**16
 
 
 @dataclass(eq=False)
@@ -23,12 +28,17 @@ class Replica:
     node_id: str = ""
     restarts: int = -1
     cause_of_death: str = ""
+    deaths: int = 0
+    """Since it last finished a request, or was calm for a minute. So are the strikes."""
     strikes: int = 0
-    """Deaths since it last finished a request, or was calm for a minute."""
-    capacity: float = math.inf
-    """How many requests it is given at a time, after it ran out of memory."""
+    capacities: dict[int, int] = field(default_factory=dict)
+    """How many requests a stage is given at a time, after it ran out of memory."""
     tickets: Counter["Ticket"] = field(default_factory=Counter)
     """Their unfinished runs here."""
+    _runs: Counter[int] = field(default_factory=Counter)
+    """The same, by stage."""
+    _suspect: "Ticket | None" = None
+    """The last that came here as one."""
     _calm_ticks: int = 0
 
     @property
@@ -48,45 +58,74 @@ class Replica:
     def die(self, cause: str, while_starting: bool) -> float:
         """Returns the pause before its next start."""
         self.is_up, self.cause_of_death = False, cause
-        self.strikes += _STRIKES_FOR_A_FAILED_START if while_starting else 1
-        doubled = _FIRST_PAUSE_S * 2 ** min(self.strikes - 2, 20)
-        return 0.0 if self.strikes == 1 else min(doubled, _LONGEST_PAUSE_S)
+        self.deaths += 1
+        if while_starting:
+            self.strikes += _STRIKES_FOR_A_FAILED_START
+        elif not self.tickets:
+            self.strikes += _STRIKES_FOR_AN_IDLE_DEATH
+        doubled = _FIRST_PAUSE_S * 2 ** min(self.deaths - 2, 20)
+        return 0.0 if self.deaths == 1 else min(doubled, _LONGEST_PAUSE_S)
 
-    def shrink(self, batch_size: int) -> None:
-        self.capacity, self._calm_ticks = max(1, batch_size // 2), 0
+    def count_culprit(self) -> None:
+        self.strikes += _STRIKES_FOR_A_CULPRIT
+
+    def forgive(self) -> None:
+        self.deaths = self.strikes = 0
+
+    def shrink(self, stage_id: int, batch_size: int) -> None:
+        self.capacities[stage_id], self._calm_ticks = max(1, batch_size // 2), 0
 
     def tick(self) -> None:
         self._calm_ticks += self.is_up
         if self._calm_ticks >= _CALM_TICKS:
-            self.strikes, self._calm_ticks = 0, 0
-            self.capacity *= 2.0
+            self.forgive()
+            self._calm_ticks = 0
+            doubled = ((stage_id, 2 * size) for stage_id, size in self.capacities.items())
+            self.capacities = {stage_id: size for stage_id, size in doubled if size < _NO_LIMIT}
 
-    def release(self, ticket: "Ticket") -> None:
+    def take(self, ticket: "Ticket", stage_id: int) -> None:
+        self.tickets[ticket] += 1
+        self._runs[stage_id] += 1
+        if self.suspicion(ticket) >= ON_TRIAL:
+            self._suspect = ticket
+
+    def release(self, ticket: "Ticket", stage_id: int) -> None:
         self.tickets[ticket] -= 1
+        self._runs[stage_id] -= 1
         if not self.tickets[ticket]:
             del self.tickets[ticket]
+            self._suspect = None if self._suspect is ticket else self._suspect
 
-    def _has_room_for(self, ticket: "Ticket") -> bool:
-        if len(self.tickets) == (ticket in self.tickets):
-            return True
-        suspects = (ticket, next(iter(self.tickets)))  # One that is here is here alone.
-        if any(suspect.is_suspect(self.stage_ids) for suspect in suspects):
+    def suspicion(self, ticket: "Ticket | None") -> int:
+        if ticket is None or not ticket.crashes:
+            return 0
+        return max(ticket.crashes[stage_id] for stage_id in self.stage_ids)
+
+    def _has_room_for(self, ticket: "Ticket", stage_id: int) -> bool:
+        if self._runs[stage_id] >= self.capacities.get(stage_id, math.inf):
             return False
-        return ticket in self.tickets or len(self.tickets) < self.capacity
+        if ticket in self.tickets or not self.tickets:
+            return True
+        own, other = self.suspicion(ticket), self.suspicion(self._suspect)
+        return max(own, other) < _ISOLATED and min(own, other) < ON_TRIAL
 
 
 def choose(
-    replicas: list[Replica], ticket: "Ticket", near: Replica | None, reserved: set[Replica]
+    replicas: list[Replica],
+    ticket: "Ticket",
+    stage_id: int,
+    near: Replica | None,
+    reserved: set[Replica],
 ) -> Replica | None:
     """The least loaded of one stage's replicas; of equals, one on the node of `near`.
 
-    A suspect, which must run alone, reserves the replica that it waits for.
+    A suspect reserves the replica that it waits for, so that later requests cannot starve it.
     """
     own = [attempt.replica for attempt in ticket.attempts.values() if attempt.replica in replicas]
     usable = [r for r in own or replicas if r.is_up and (r not in reserved or ticket in r.tickets)]
     usable.sort(key=lambda r: (len(r.tickets), near is not None and r.node_id != near.node_id))
-    chosen = next((replica for replica in usable if replica._has_room_for(ticket)), None)
-    waits_alone = chosen is None and ticket.is_suspect(replicas[0].stage_ids)
-    if waits_alone and reserved.isdisjoint(replicas):  # The others stay in service.
+    chosen = next((r for r in usable if r._has_room_for(ticket, stage_id)), None)
+    is_waiting_suspect = chosen is None and replicas[0].suspicion(ticket) >= ON_TRIAL
+    if is_waiting_suspect and reserved.isdisjoint(replicas):  # The others stay in service.
         reserved.update(usable[:1])
     return chosen

@@ -12,7 +12,7 @@ from ..deploy.schema import StageConfig
 from ..errors import EngineDeadError, EngineGenerateError
 from ..hosts.messages import Abort, Check, Hop, Keep, Open, Route
 from ..hosts.outbox import Outbox
-from .replicas import Replica, choose
+from .replicas import ON_TRIAL, Replica, choose
 from .ticket import Attempt, Ticket
 
 _LONE_CRASHES_TO_FAIL, _LOSSES_TO_FAIL = 3, 16
@@ -69,7 +69,8 @@ class Router:
             producer = ticket.attempts.get(stage.input) if stage.input is not None else None
             if stage.stage_id in missing and (producer or stage.input is None):
                 near = producer.replica if producer else None
-                if replica := choose(self.by_stage[stage.stage_id], ticket, near, reserved):
+                replicas = self.by_stage[stage.stage_id]
+                if replica := choose(replicas, ticket, stage.stage_id, near, reserved):
                     self._drop_from(ticket, stage.stage_id)
                     self._start(ticket, stage, replica)
                     missing = ticket.missing_stages()
@@ -99,9 +100,10 @@ class Router:
             ticket.sampling[stage_id],
             list(ticket.draws[stage_id]),
             0 if has_consumer else delivered.samples,
+            ticket.seconds_heard,
         )
         self.attempts[hop.run] = ticket.attempts[stage_id] = Attempt(ticket, hop, replica)
-        replica.tickets[ticket] += 1
+        replica.take(ticket, stage_id)
 
     def _send_route(self, ticket: Ticket, opens: bool, spared: set[int]) -> None:
         """To each run that no other feeds. One whose producer is in `spared` may work on."""
@@ -134,14 +136,15 @@ class Router:
                 self._outbox.put(address, Keep(runs[address], self._newest_run))
 
     def finish(self, attempt: Attempt) -> None:
-        attempt.is_finished, attempt.replica.strikes = True, 0
-        attempt.replica.release(attempt.ticket)
+        attempt.is_finished = True
+        attempt.replica.forgive()
+        attempt.replica.release(attempt.ticket, attempt.hop.stage_id)
         self.unsettle()
 
     def _forget(self, attempt: Attempt) -> None:
         del self.attempts[attempt.hop.run], attempt.ticket.attempts[attempt.hop.stage_id]
         if not attempt.is_finished:
-            attempt.replica.release(attempt.ticket)
+            attempt.replica.release(attempt.ticket, attempt.hop.stage_id)
             self.unsettle()
 
     def _drop_from(self, ticket: Ticket, first_stage: int) -> None:
@@ -177,15 +180,14 @@ class Router:
             self._forget(attempt)
             self.want(attempt.ticket)
         self.unsettle()
-        self._blame(suspects, replica.stage_ids)
+        self._blame(suspects, replica)
         if len(suspects) != 1:
             return
         (ticket,) = suspects
         ticket.lone_crashes.update(replica.stage_ids)
         count = max(ticket.lone_crashes[stage_id] for stage_id in replica.stage_ids)
-        if count == 1:
-            self._clear_others(ticket, replica.stage_ids)
-        elif count >= _LONE_CRASHES_TO_FAIL:
+        if count >= _LONE_CRASHES_TO_FAIL:
+            replica.count_culprit()
             cause = f"it was alone in {count} crashes in a row: {replica.cause_of_death}"
             self._fail(ticket, EngineGenerateError(cause))
 
@@ -194,29 +196,24 @@ class Router:
         attempts = [self.attempts[run] for run in runs if run in self.attempts]
         if not attempts:
             return
-        tickets, stage_id = [attempt.ticket for attempt in attempts], attempts[0].hop.stage_id
+        tickets = [attempt.ticket for attempt in attempts]
+        replica, stage_id = attempts[0].replica, attempts[0].hop.stage_id
         if len(runs) == 1:
-            self._clear_others(tickets[0], [stage_id])
             self._fail(tickets[0], EngineGenerateError(cause))
             return
         for ticket in tickets:
-            self._drop_from(ticket, stage_id)
+            # A suspect leaves the whole process, or it could not be tried there without the others.
+            for dropped in [stage_id] if out_of_memory else replica.stage_ids:
+                self._drop_from(ticket, dropped)
             self.want(ticket)
         if out_of_memory:
-            attempts[0].replica.shrink(len(runs))
+            replica.shrink(stage_id, len(runs))
         else:
-            self._blame(tickets, [stage_id])
+            self._blame(tickets, replica)
 
-    def _blame(self, tickets: list[Ticket], stage_ids: list[int]) -> None:
-        # The newest is tried first: the older ones ran well until it came.
-        for ticket in sorted(tickets, key=lambda ticket: -ticket.began):
-            ticket.crashes.update(stage_ids)
-            if ticket.is_suspect(stage_ids):
+    def _blame(self, tickets: list[Ticket], replica: Replica) -> None:
+        # Suspects are tried in the order in which the stages before this one serve them.
+        for ticket in sorted(tickets, key=lambda ticket: ticket.began):
+            ticket.crashes.update(replica.stage_ids)
+            if replica.suspicion(ticket) >= ON_TRIAL:
                 self.want(ticket)
-
-    def _clear_others(self, culprit: Ticket, stage_ids: list[int]) -> None:
-        """They may share a batch again, until the next crash."""
-        for ticket in self.unplaced:
-            for stage_id in stage_ids:
-                if ticket is not culprit and not ticket.lone_crashes[stage_id]:
-                    ticket.crashes[stage_id] = min(ticket.crashes[stage_id], 1)

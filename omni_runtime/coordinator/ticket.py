@@ -18,7 +18,6 @@ from ..stage import SAMPLE_RATE, Chunk, Logprob
 from .delivered import Delivered
 from .replicas import Replica
 
-_SUSPECT_AFTER_CRASHES = 2
 _DELTA_BYTES, _LOGPROB_BYTES = 1000, 200  # Roughly what Python needs for them.
 
 
@@ -88,12 +87,13 @@ class Ticket:
                 wanted.add(stage.input)
         return missing
 
-    def is_suspect(self, stage_ids: list[int]) -> bool:
-        return any(self.crashes[stage_id] >= _SUSPECT_AFTER_CRASHES for stage_id in stage_ids)
-
     @property
     def unread_bytes(self) -> int:
         return self._bytes_delivered - self._bytes_read
+
+    @property
+    def seconds_heard(self) -> float:
+        return max((output.samples for output in self.delivered.values()), default=0) / SAMPLE_RATE
 
     def mark_read(self, delta: OmniRequestOutput) -> None:
         self._bytes_read += _size(delta)
@@ -163,11 +163,10 @@ class Ticket:
 
     def metrics(self) -> dict[str, Any]:
         num_read = len(self._prompt_token_ids or ())  # Known only if the caller gets the text.
-        samples = max((output.samples for output in self.delivered.values()), default=0)
         return {
             "num_tokens_in": int(self.usage.get(0, {}).get("num_tokens_in", num_read)),
             "num_tokens_out": int(self.usage.get(0, {}).get("num_tokens_out", len(self.draws[0]))),
-            "audio_duration_s": samples / SAMPLE_RATE,
+            "audio_duration_s": self.seconds_heard,
             **self._first_ms,
             "e2e_ms": self._elapsed_ms(),
             "stage_metrics": {str(stage_id): used for stage_id, used in self.usage.items()},

@@ -53,8 +53,10 @@ class StageDriver:
         recorder: Recorder,
         before_step: Callable[[], None] = lambda: None,
         async_chunk: bool = True,
+        is_replaceable: bool = True,
     ) -> None:
         """`run_beside` is also told whether the job is a heavy one."""
+        self._is_replaceable = is_replaceable
         self._name, self._stage, self._run_beside = name, stage, run_beside
         self._recorder, self._async_chunk = recorder, async_chunk
         self._before_step = before_step
@@ -62,6 +64,7 @@ class StageDriver:
         self._runs: dict[int, Run] = {}
         self._in_stage: dict[str, Run] = {}
         self._with_input: dict[int, Run] = {}
+        self._in_prepare: set[Run] = set()
         self._num_preparing = 0
         self.load = {"running": 0, "waiting": 0}
         self.totals: Counter[str] = Counter(dict.fromkeys(TOTALS, 0))
@@ -187,12 +190,20 @@ class StageDriver:
         if request.is_dropped():
             return lambda: None
         began = time.time()
+        self._in_prepare.add(run)
         try:
             self._stage.context.share_cores()
             prepared = self._stage.prepare(request)
         except STAGE_ERRORS as error:
             return partial(self._fail, run, error)
+        finally:
+            self._in_prepare.remove(run)
         return partial(self._guarded, run, self._add, run, request, prepared, began, time.time())
+
+    def seconds_prepared_in_vain(self) -> float:
+        """How long some `prepare` has gone on since its run was dropped. Any thread may ask."""
+        now = time.monotonic()
+        return max((now - run.dropped_at for run in self._in_prepare.copy()), default=0)
 
     def _add(self, run: Run, request: Request, prepared: Any, began: float, ended: float) -> None:
         self.totals.update({"prepare_s": ended - began})
@@ -215,6 +226,7 @@ class StageDriver:
     def _drop(self, run: Run) -> None:
         if self._runs.pop(run.id, None) is None:
             return
+        run.dropped_at = time.monotonic()
         self._with_input.pop(run.id, None)
         self._num_preparing -= not run.is_added
         run.abort_consumers()  # The caller tells them too, but its word can overtake our `Open`.
@@ -231,10 +243,10 @@ class StageDriver:
     def _fail(self, run: Run, error: BaseException) -> None:
         if run.id not in self._runs:
             return
-        if isinstance(error, InputError):
-            self._outbox.put(CALLER, Failure(run.id, str(error), bad_input=True))
-        else:
-            self._outbox.put(CALLER, Failure(run.id, self._logged(error), bad_input=False))
+        is_bad_input = isinstance(error, InputError)
+        message = str(error) if is_bad_input else self._logged(error)
+        if self.fatal_error is None:  # Else the request is replayed, in the next process.
+            self._outbox.put(CALLER, Failure(run.id, message, is_bad_input))
         self._drop(run)
 
     def _crash(self, error: BaseException) -> None:
@@ -251,7 +263,8 @@ class StageDriver:
         logger.error("Stage '%s' failed", self._name, exc_info=error)
         cause = f"{type(error).__name__}: {error}"
         # Such as a failed assertion in a kernel, after which the process cannot use the card.
-        if str(error).startswith("CUDA error") and "out of memory" not in str(error):
+        is_fatal = str(error).startswith("CUDA error") and "out of memory" not in str(error)
+        if is_fatal and self._is_replaceable:
             self.fatal_error = cause
         return f"stage '{self._name}' failed: {cause}"
 

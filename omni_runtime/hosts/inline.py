@@ -35,7 +35,8 @@ class InlineHost(Host):
 
         board, earlier_downloads = CoreBoard(bytearray(1), 0), download_seconds()
         for plan in plans:
-            worker = Worker(plan, board, send, config.pipeline.async_chunk, f"cuda:{plan.gpu}")
+            async_chunk, card = config.pipeline.async_chunk, f"cuda:{plan.gpu}"
+            worker = Worker(plan, board, send, async_chunk, card, is_replaceable=False)
             self._workers.append((plan, worker))
             self._by_address |= dict.fromkeys(addresses_of(plan), worker)
         clock.wait(

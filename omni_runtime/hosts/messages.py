@@ -31,6 +31,7 @@ class Hop:
     sampling: SamplingParams
     forced_draws: list[int] = field(default_factory=list)
     samples_delivered: int = 0
+    seconds_heard: float = 0.0
 
     @property
     def address(self) -> Address:

@@ -66,7 +66,12 @@ class StageActor:
     def load(self) -> str:
         """Returns its node's id."""
         self._worker = Worker(
-            self._plan, self._board, self._send, self._pipeline.async_chunk, card="cuda:0"
+            self._plan,
+            self._board,
+            self._send,
+            self._pipeline.async_chunk,
+            "cuda:0",
+            is_replaceable=True,
         )
         self._worker.wait_until_loaded()
         return ray.get_runtime_context().get_node_id()

@@ -1,5 +1,6 @@
 """One run's two ends: the input that waits for the stage, and the output that waits for others."""
 
+import math
 import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ class Run:
         self.is_added = self.is_finished = self.is_held = self.has_all_input = False
         self._has_sent_text = False
         self.waiting_since: float | None = time.time()
+        self.dropped_at = math.inf
         self.received = 0
         self.input: deque[Numbered] = deque()
         self._outbox, self._async_chunk, self._voice = outbox, async_chunk, opening.voice
@@ -58,6 +60,7 @@ class Run:
             is_dropped,
             hop.forced_draws,
             hop.samples_delivered,
+            hop.seconds_heard,
         )
 
     def queue(self, message: Numbered) -> None:

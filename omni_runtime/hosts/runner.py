@@ -29,7 +29,9 @@ class StageRunner:
         board: CoreBoard,
         send: Callable[[Address, list[Message]], None],
         async_chunk: bool,
+        is_replaceable: bool,
     ) -> None:
+        self._is_replaceable = is_replaceable
         self._name, self._board, self._send, self._async_chunk = name, board, send, async_chunk
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         # Two lanes, so that a text prompt never queues behind someone's video or voice.
@@ -67,6 +69,8 @@ class StageRunner:
         """Why the process should be replaced, if it should."""
         if (began := self._turn_began) is not None and time.monotonic() - began > step_timeout:
             return f"a step has been stuck for more than step_timeout ({step_timeout:g} s)"
+        if self._driver.seconds_prepared_in_vain() > step_timeout:
+            return f"a prepare has outlasted its request by step_timeout ({step_timeout:g} s)"
         return self._driver.fatal_error
 
     def stop(self, timeout: float) -> None:
@@ -90,6 +94,7 @@ class StageRunner:
             self.recorder,
             partial(self._board.set_busy, True),
             self._async_chunk,
+            self._is_replaceable,
         )
 
     def _run(self, build: Callable[[], Stage], loaded: Future[None]) -> None:

@@ -28,13 +28,19 @@ class Worker:
     """`card` is torch's name for the plan's GPU in this process."""
 
     def __init__(
-        self, plan: WorkerPlan, board: CoreBoard, send: Send, async_chunk: bool, card: str
+        self,
+        plan: WorkerPlan,
+        board: CoreBoard,
+        send: Send,
+        async_chunk: bool,
+        card: str,
+        is_replaceable: bool,
     ) -> None:
         self._plan, self._board, self._send, self._card = plan, board, send, card
         self._edges: dict[int, dict[Address, Counter[str]]] = {s.stage_id: {} for s in plan.stages}
         self._runners = {
             stage.stage_id: StageRunner(
-                stage.name, board, partial(self._route, stage.stage_id), async_chunk
+                stage.name, board, partial(self._route, stage.stage_id), async_chunk, is_replaceable
             )
             for stage in plan.stages
         }

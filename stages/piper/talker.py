@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from omni_runtime.playback import Playback
 from omni_runtime.stage import Chunk, ConfigError, Request, derive_seed
 
 from ..plain_words import english_prices
@@ -88,7 +89,9 @@ class PiperTalker(PiperStage[TalkerHalf, _Text]):
 
     def add(self, request: Request, prepared: TalkerHalf) -> None:
         segmenter = Segmenter(self.settings.first_words)
-        self.speeches[request.request_id] = _Text(prepared, segmenter, request.sampling.seed)
+        self.speeches[request.request_id] = _Text(
+            prepared, segmenter, request.sampling.seed, playback=Playback(request.seconds_heard)
+        )
 
     def receive(self, chunk: Chunk) -> None:
         speech = self.speeches[chunk.request_id]
