@@ -3,6 +3,7 @@
 Call both functions on the step thread, as torch records the thread that starts it.
 """
 
+import os
 import tempfile
 import threading
 from pathlib import Path
@@ -22,6 +23,8 @@ class Recording(NamedTuple):
 
 
 def start(recorder: Recorder) -> None:
+    # Or torch's tracer announces each start and stop, and logs the lack of a GPU as an error.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     import torch.profiler
 
     with _tracing:
