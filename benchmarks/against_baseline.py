@@ -2,7 +2,7 @@
 
 Both use the same float32 weights, prompts and reply lengths, and every core. Each of our
 measurements is taken before and after the baseline's and averaged, so that drift cancels.
-Run it with nothing else running; on two cores it takes about a quarter of an hour.
+Run it with nothing else running; on two cores it takes 6 to 15 minutes.
 """
 
 import json

@@ -53,7 +53,7 @@ class Request:
     samples_delivered: int = 0
     """In a replay: this many of the stage's first samples are discarded, so any values will do."""
     seconds_heard: float = 0.0
-    """In a replay: how much speech the listener has had. What comes before is no use to them."""
+    """In a replay, for the last stage and the one before: how much speech was delivered."""
 
 
 @dataclass

@@ -21,8 +21,11 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file goes first, so that it does not run on alone at the end."""
-    items.sort(key=lambda item: item.path.name != "test_real_weights.py")
+    """The longest files go first, so that none runs on alone at the end."""
+    longest = "real_weights recovery minicpmo_vectors qwen_omni minicpmo_pipeline supervision"
+    longest += " clean_ends ray_start placement playground ray_host"
+    ranks = {f"test_{name}.py": rank for rank, name in enumerate(longest.split())}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import soxr
 import tiny_models
+from helpers import run_stage
 from piper import PiperVoice, SynthesisConfig
 
 from omni_runtime.stage import Chunk, InputError, Request, SamplingParams, StageContext
@@ -84,6 +85,23 @@ def test_audio_depends_on_text_seed_and_voice_alone(tiny_voice, tmp_path):
     first, reseeded, revoiced, _ = map(np.concatenate, together)
     assert np.abs(first - reseeded).max() > 0.01
     assert np.abs(first - revoiced).max() > 0.01
+
+
+@pytest.mark.parametrize("heard_share", [0.1, 0.5, 0.8, 0.99])
+def test_a_replay_skips_the_pieces_that_were_heard_and_goes_on_alike(tiny_voice, heard_share):
+    talker, vocoder = make_stages(tiny_voice)
+
+    def say(**replay):
+        request = Request("r", SamplingParams(seed=1), **replay)
+        frames = run_stage(talker, request, [Chunk("r", f"{TEXT} " * 3, finish_reason="stop")])
+        return frames, np.concatenate([c.audio for c in run_stage(vocoder, request, frames)])
+
+    frames, expected = say()
+    heard = int(heard_share * len(expected))
+    draws = [length for chunk in frames for length in chunk.draws or ()]
+    frames, audio = say(forced_draws=draws, samples_delivered=heard, seconds_heard=heard / 24000)
+    np.testing.assert_array_equal(audio[heard:], expected[heard:])
+    assert heard_share < 0.5 or not frames[0].tensors["latent"].any()
 
 
 @pytest.mark.parametrize("text", ["", "*** ---"])

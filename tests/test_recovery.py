@@ -8,7 +8,6 @@ from unittest import mock
 
 import psutil
 import pytest
-import ray
 import torch
 from helpers import TOY, chat, live_counts, media, request_spans, wait_until
 from ray._private import utils
@@ -21,6 +20,7 @@ from omni_runtime.hosts.ray_start import no_outside_contact, ray_session
 from omni_runtime.outputs import join
 from omni_runtime.samples import sample_image
 
+PIPELINES = ["vlm_voice", "minicpmo_4_5_low_latency"]
 LETTERS_AND_SPACE = [*range(64, 72), 220]
 PROMPT = chat(media("image", sample_image().resize((64, 48))), "What is this?")
 
@@ -29,7 +29,8 @@ PROMPT = chat(media("image", sample_image().resize((64, 48))), "What is this?")
 def cluster():
     # The file would make another program's Ray join this one.
     with no_outside_contact(), mock.patch.object(utils, "write_ray_address"):
-        head = {"include_dashboard": False, "labels": {"site": "head"}, "resources": {"mouth": 1}}
+        head = {"include_dashboard": False, "labels": {"site": "head"}}
+        head |= {"resources": dict.fromkeys([*PIPELINES, "mouth"], 1)}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             with ray_session(cluster.address):
@@ -51,7 +52,7 @@ def trapped_classes(deploy_config, folder):
     return classes
 
 
-@pytest.fixture(scope="module", params=["vlm_voice", "minicpmo_4_5_low_latency"])
+@pytest.fixture(scope="module", params=PIPELINES)
 def rig(request, cluster, tmp_path_factory):
     """The thinker and the vocoder are on the head, and each node has a talker."""
     thinker = {"allowed_token_ids": LETTERS_AND_SPACE, "logit_bias": {220: 1.0}}
@@ -73,12 +74,12 @@ def rig(request, cluster, tmp_path_factory):
         expected = [undisturbed.generate(PROMPT, each, use_tqdm=False) for each in samplings]
     assert expected[0][0].text != expected[1][0].text
 
-    # Until Ray notices that a node was removed, it would place actors there.
-    wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
-    folder, node = tmp_path_factory.mktemp("traps"), cluster.add_node(resources={"mouth": 1})
+    # Each pipeline has its own, as Ray places actors on a removed node until it notices the loss.
+    place = {request.param: 1}
+    folder, node = tmp_path_factory.mktemp("traps"), cluster.add_node(resources=place)
     options |= trapped_classes(request.param, folder)
     options |= {"stage_0_labels": {"site": "head"}, "stage_2_labels": {"site": "head"}}
-    options |= {"stage_1_num_replicas": 2, "stage_1_resources": {"mouth": 1}}
+    options |= {"stage_1_num_replicas": 2, "stage_1_resources": place}
     options |= {"heartbeat_timeout": 6, "shm_threshold_bytes": 256, "log_dir": folder}
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)

@@ -86,7 +86,9 @@ class Router:
     def _start(self, ticket: Ticket, stage: StageConfig, replica: Replica) -> None:
         stage_id, self._newest_run = stage.stage_id, next(self._run_numbers)
         to_caller = stage_id in ticket.unfinished
-        has_consumer = any(other.input == stage_id for other in ticket.stages)
+        consumers = {other.stage_id for other in ticket.stages if other.input == stage_id}
+        # Further up, the stages in between may need what was heard, or change its length.
+        feeds_only_ends = not any(other.input in consumers for other in ticket.stages)
         delivered = ticket.delivered[stage_id]
         delivered.rewind()
         hop = Hop(
@@ -95,12 +97,12 @@ class Router:
             replica.plan.replica,
             stage.input,
             to_caller,
-            has_consumer,
+            bool(consumers),
             stage.max_queued_chunks,
             ticket.sampling[stage_id],
             list(ticket.draws[stage_id]),
-            0 if has_consumer else delivered.samples,
-            ticket.seconds_heard,
+            0 if consumers else delivered.samples,
+            ticket.seconds_heard if feeds_only_ends else 0.0,
         )
         self.attempts[hop.run] = ticket.attempts[stage_id] = Attempt(ticket, hop, replica)
         replica.take(ticket, stage_id)

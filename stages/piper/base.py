@@ -28,6 +28,8 @@ _REPOSITORY = "rhasspy/piper-voices"
 _CACHED_VOICES = 4
 _MAX_PARALLEL_JOBS = 16
 _QUEUED_JOBS = 8
+# The resampler filters in blocks, whose rounding depends on all their samples.
+REPLAY_OVERLAP_S = 0.25
 
 
 class PiperSettings(StageSettings):

@@ -1,7 +1,9 @@
 """Piper's text encoder, duration model and flow: text in, latent speech frames out."""
 
+from collections import deque
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -11,8 +13,8 @@ from omni_runtime.stage import Chunk, ConfigError, Request, derive_seed
 
 from ..plain_words import english_prices
 from ..speech_text import Segmenter
-from .base import PiperSettings, PiperStage, Speech
-from .graph import VoiceGraph, open_session
+from .base import REPLAY_OVERLAP_S, PiperSettings, PiperStage, Speech
+from .graph import VoiceGraph, decoder_geometry, open_session
 from .voices import VoiceFiles
 
 # A phoneme id lasts two or three frames, so the noise seldom has to wrap round.
@@ -40,7 +42,7 @@ class TalkerHalf:
         self._phonemiser = PiperVoice(self._session, config)
         self._english = config.espeak_voice.startswith("en")
         self._channels = graph.channels
-        self.frame_seconds = config.hop_length / config.sample_rate
+        self.frame_seconds = decoder_geometry(graph.vocoder())[0] / config.sample_rate
         scales = [
             config.noise_scale if settings.noise_scale is None else settings.noise_scale,
             config.length_scale / settings.speed,
@@ -56,10 +58,13 @@ class TalkerHalf:
         phonemes = [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]
         return self._phonemiser.phonemes_to_ids(phonemes) if phonemes else []
 
+    def blank_frames(self, count: int) -> np.ndarray:
+        return np.zeros((self._channels, count), np.float32)
+
     def latent_frames(self, text: str, seed: int) -> np.ndarray:
         """`[channels, frames]`."""
         if not (ids := self.phoneme_ids(text)):
-            return np.zeros((self._channels, 0), np.float32)
+            return self.blank_frames(0)
         normal = partial(np.random.default_rng(seed).standard_normal, dtype=np.float32)
         inputs = {
             "input": np.array([ids], np.int64),
@@ -75,11 +80,16 @@ class _Text(Speech):
     half: TalkerHalf
     segmenter: Segmenter
     seed: int | None
+    heard: deque[int]
+    """In a replay: the lengths of the first pieces, whose frames the vocoder will not decode."""
     num_pieces: int = 0
 
 
 class PiperTalker(PiperStage[TalkerHalf, _Text]):
-    """Sends one chunk per piece of text, with its frames as the tensor `latent`."""
+    """Sends one chunk per piece of text, with its frames as the tensor `latent`.
+
+    Its draws are the pieces' lengths in frames.
+    """
 
     Settings = TalkerSettings
     settings: TalkerSettings
@@ -89,19 +99,28 @@ class PiperTalker(PiperStage[TalkerHalf, _Text]):
 
     def add(self, request: Request, prepared: TalkerHalf) -> None:
         segmenter = Segmenter(self.settings.first_words)
+        unneeded = int((request.seconds_heard - REPLAY_OVERLAP_S) / prepared.frame_seconds) - 1
+        ends = zip(request.forced_draws, accumulate(request.forced_draws), strict=True)
         self.speeches[request.request_id] = _Text(
-            prepared, segmenter, request.sampling.seed, playback=Playback(request.seconds_heard)
+            prepared,
+            segmenter,
+            request.sampling.seed,
+            deque(length for length, end in ends if end <= unneeded),
+            playback=Playback(request.seconds_heard),
         )
 
     def receive(self, chunk: Chunk) -> None:
         speech = self.speeches[chunk.request_id]
         for piece in speech.segmenter.feed(chunk.text, chunk.last):
-            seed = derive_seed(speech.seed, speech.num_pieces)
-            speech.jobs.append(partial(speech.half.latent_frames, piece, seed))
+            if speech.heard:
+                speech.jobs.append(partial(speech.half.blank_frames, speech.heard.popleft()))
+            else:
+                seed = derive_seed(speech.seed, speech.num_pieces)
+                speech.jobs.append(partial(speech.half.latent_frames, piece, seed))
             speech.num_pieces += 1
         if chunk.last:
             speech.finish_reason = "stop"
 
     def to_chunk(self, request_id: str, speech: _Text, result: np.ndarray) -> tuple[Chunk, float]:
         seconds = result.shape[1] * speech.half.frame_seconds
-        return Chunk(request_id, tensors={"latent": result}), seconds
+        return Chunk(request_id, tensors={"latent": result}, draws=[result.shape[1]]), seconds

@@ -10,12 +10,10 @@ from pydantic import PositiveInt
 from omni_runtime.playback import Playback
 from omni_runtime.stage import SAMPLE_RATE, Chunk, Request
 
-from .base import PiperSettings, PiperStage, Speech
+from .base import REPLAY_OVERLAP_S, PiperSettings, PiperStage, Speech
 from .fast_convs import with_fast_convolutions
 from .graph import VoiceGraph, decoder_geometry, open_session
 from .voices import VoiceFiles
-
-_RESAMPLER_MEMORY_S = 0.25  # It filters in blocks, whose rounding depends on all their samples.
 
 
 class VocoderSettings(PiperSettings):
@@ -62,7 +60,7 @@ class PiperVocoder(PiperStage[VocoderHalf, _Sound]):
     def add(self, request: Request, prepared: VocoderHalf) -> None:
         resampler = soxr.ResampleStream(prepared.sample_rate, SAMPLE_RATE, 1)
         heard_s = request.samples_delivered / SAMPLE_RATE
-        first_needed = int((heard_s - _RESAMPLER_MEMORY_S) * prepared.sample_rate / prepared.hop)
+        first_needed = int((heard_s - REPLAY_OVERLAP_S) * prepared.sample_rate / prepared.hop)
         self.speeches[request.request_id] = _Sound(
             prepared, resampler, first_needed, playback=Playback(heard_s)
         )
