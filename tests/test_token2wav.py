@@ -1,5 +1,8 @@
 """MiniCPM-o's Token2Wav stage: batching, voices and memory."""
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.signal
@@ -7,7 +10,7 @@ import soundfile
 from helpers import build_stage, run_stage, tokens_of
 from tiny_minicpmo import hum
 
-from omni_runtime import ConfigError, InputError, SamplingParams
+from omni_runtime import ConfigError, InputError, SamplingParams, playback
 from omni_runtime.media import Audio
 from omni_runtime.stage import Chunk, Request
 from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav, features
@@ -18,6 +21,13 @@ from omni_stages.minicpmo.token2wav.voice_prompt import VoiceAnalyser
 @pytest.fixture(scope="module")
 def stage(tiny_minicpmo):
     return build_stage(MiniCPMOToken2Wav, tiny_minicpmo, num_timesteps=3)
+
+
+@pytest.fixture(autouse=True)
+def listeners_run_dry(monkeypatch):
+    """Which streams join a step depends on their audio in hand, and so on the machine's speed."""
+    clock = SimpleNamespace(monotonic=itertools.count(1, 1000).__next__)
+    monkeypatch.setattr(playback, "time", clock)
 
 
 def codes(count):
@@ -161,3 +171,14 @@ def test_resampling_keeps_a_tone(rate):
 
     ours = features.resampled(Audio(chirp(rate), rate), 16000)
     np.testing.assert_allclose(ours[50:-50], chirp(16000)[50:-50], atol=3e-3)
+
+
+def test_a_listener_with_plenty_in_hand_waits_for_one_who_has_none(tiny_minicpmo, monkeypatch):
+    monkeypatch.setattr(playback, "time", SimpleNamespace(monotonic=lambda: 1.0))
+    busy, served = build_stage(MiniCPMOToken2Wav, tiny_minicpmo, num_timesteps=1), []
+    for name, steps in (("early", 6), ("late", 1)):
+        asking = request(None, seed=0, name=name)
+        busy.add(asking, busy.prepare(asking))
+        busy.receive(Chunk(name, token_ids=codes(300), finish_reason="stop"))
+        served += [[chunk.request_id for chunk in busy.step()] for _ in range(steps)]
+    assert served == [["early"]] * 6 + [["late"]]

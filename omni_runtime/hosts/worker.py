@@ -1,6 +1,7 @@
 """The stages of one process."""
 
 import os
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from .runner import StageRunner
 Send = Callable[[Address, list[Message]], tuple[int, int]]
 """Returns how many bytes went inline, and how many through shared memory."""
 
-_STOP_TIMEOUT_S = 30
+_STOP_TIMEOUT_S, _COUNT_TIMEOUT_S = 30, 0.2
 
 
 class Worker:
@@ -38,6 +39,7 @@ class Worker:
     ) -> None:
         self._plan, self._board, self._send, self._card = plan, board, send, card
         self._edges: dict[int, dict[Address, Counter[str]]] = {s.stage_id: {} for s in plan.stages}
+        self._sending = {stage.stage_id: threading.RLock() for stage in plan.stages}
         self._runners = {
             stage.stage_id: StageRunner(
                 stage.name, board, partial(self._route, stage.stage_id), async_chunk, is_replaceable
@@ -78,6 +80,10 @@ class Worker:
         return not pending
 
     def _route(self, source: int, address: Address, messages: list[Message]) -> None:
+        with self._sending[source]:
+            self._send_and_count(source, address, messages)
+
+    def _send_and_count(self, source: int, address: Address, messages: list[Message]) -> None:
         (stage_id, replica), began = address, time.perf_counter()
         inline = shared = 0
         if stage_id in self._runners and replica == self._plan.replica:
@@ -98,6 +104,9 @@ class Worker:
         self._runners[stage_id].deliver(messages)
 
     def status(self) -> dict[int, dict[str, Any]]:
+        for lock in self._sending.values():  # The caller may have a chunk that is not counted yet.
+            if lock.acquire(timeout=_COUNT_TIMEOUT_S):
+                lock.release()
         return {
             stage_id: runner.status()
             | {"pid": os.getpid()}
