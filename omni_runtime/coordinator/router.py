@@ -77,6 +77,7 @@ class Router:
                     is_new.add(stage.stage_id)
         if is_new or self.unplaced[ticket]:
             ticket.route_version += 1
+            ticket.quiet_ticks = 0
             self._send_route(ticket, opens=0 in is_new, spared=missing)
         if missing:
             self.unplaced[ticket] = False
@@ -110,7 +111,7 @@ class Router:
     def _send_route(self, ticket: Ticket, opens: bool, spared: set[int]) -> None:
         """To each run that no other feeds. One whose producer is in `spared` may work on."""
         hops = [attempt.hop for attempt in ticket.attempts.values()]
-        missing, ticket.quiet_ticks = ticket.missing_stages(), 0
+        missing = ticket.missing_stages()
         to_be_read = [
             s.input for s in ticket.stages if s.stage_id in missing and s.input is not None
         ]
@@ -123,9 +124,7 @@ class Router:
 
     def check(self, ticket: Ticket) -> None:
         """Find out whether a quiet request waits for a message that was lost."""
-        quiet_ticks = ticket.quiet_ticks
         self._send_route(ticket, opens=False, spared=set())
-        ticket.quiet_ticks = quiet_ticks
 
     def sweep(self) -> None:
         """Have the stages drop the runs whose abort was lost."""

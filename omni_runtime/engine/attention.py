@@ -58,6 +58,12 @@ def clear_new_pages(cache: torch.Tensor, slices: list[Slice]) -> None:
         cache.index_fill_(1, upload(new, cache.device), 0)
 
 
+def causal_mask(positions: torch.Tensor, num_keys: int, dtype: torch.dtype) -> torch.Tensor:
+    """For `[requests, tokens]` positions: `[requests, 1, tokens, keys]`, to add to the scores."""
+    future = torch.arange(num_keys, device=positions.device) > positions[:, None, :, None]
+    return torch.zeros_like(future, dtype=dtype).masked_fill_(future, -torch.inf)
+
+
 def attend_singly(
     queries: torch.Tensor, pages: torch.Tensor, mask: torch.Tensor | None
 ) -> torch.Tensor:
@@ -103,8 +109,7 @@ class PagedAttention:
             used = used_pages(piece, self._page_size)
             table += used + used[:1] * (width - len(used))
         positions = upload([range(piece.start, piece.end) for piece in members], device)
-        future = torch.arange(width * self._page_size, device=device) > positions[:, None, :, None]
-        mask = torch.zeros_like(future, dtype=self.cache.dtype).masked_fill_(future, -torch.inf)
+        mask = causal_mask(positions, width * self._page_size, self.cache.dtype)
         return _Group(rows, len(members), upload(table, device), mask)
 
     def __call__(self, layer: int, queries: torch.Tensor, new_kv: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,14 @@ import torch
 
 from ..sampling_params import SamplingParams
 from . import fast_paths
-from .attention import Attention, PagedAttention, attend_singly, clear_new_pages, used_pages
+from .attention import (
+    Attention,
+    PagedAttention,
+    attend_singly,
+    causal_mask,
+    clear_new_pages,
+    used_pages,
+)
 from .decoder import Decoder
 from .flash_attention import FlashAttention, Kernel
 from .inputs import positions_of
@@ -96,9 +103,7 @@ class DecodeGraphs:
             starts = torch.arange(len(plan) + 1, dtype=torch.int32, device=plan.device)
             lengths = (plan[:, _LAST] + 1).int()
             return FlashAttention(self._kernel, cache, slots, starts, lengths, table.int(), 1)
-        positions = torch.arange(table.shape[1] * self._page_size, device=plan.device)
-        future = positions > plan[:, _LAST, None, None, None]
-        mask = torch.zeros_like(future, dtype=cache.dtype).masked_fill_(future, -torch.inf)
+        mask = causal_mask(plan[:, _LAST, None], table.shape[1] * self._page_size, cache.dtype)
         table = table.flatten()
 
         def attend(layer: int, queries: torch.Tensor, new_kv: torch.Tensor) -> torch.Tensor:

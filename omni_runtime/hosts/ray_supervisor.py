@@ -138,7 +138,7 @@ class Supervisor:
             self._kill()
 
     def join(self) -> None:
-        if self._thread not in (None, threading.current_thread()) and self._thread:
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join(_EXIT_TIMEOUT_S)
 
 
