@@ -8,6 +8,7 @@ from unittest import mock
 
 import psutil
 import pytest
+import ray
 import torch
 from helpers import TOY, chat, live_counts, media, request_spans, wait_until
 from ray._private import utils
@@ -74,7 +75,7 @@ def rig(request, cluster, tmp_path_factory):
         expected = [undisturbed.generate(PROMPT, each, use_tqdm=False) for each in samplings]
     assert expected[0][0].text != expected[1][0].text
 
-    # Each pipeline has its own, as Ray places actors on a removed node until it notices the loss.
+    # Each pipeline has its own, as Ray counts a removed node's resources until it notices the loss.
     place = {request.param: 1}
     folder, node = tmp_path_factory.mktemp("traps"), cluster.add_node(resources=place)
     options |= trapped_classes(request.param, folder)
@@ -204,6 +205,22 @@ def test_a_node_can_be_removed(rig):
         "running",
     ]
     rig.omni.check_health()
+
+
+def test_a_start_outlives_a_node_that_ray_still_believes_in(cluster):
+    """Ray notices the loss after about 15 s. Until then it sends new actors there."""
+    place = {"spot": 1}
+    lost = cluster.add_node(resources=place)
+    cluster.remove_node(lost, allow_graceful=False)
+    with ThreadPoolExecutor() as pool:
+        options = {"stage_1_resources": place, "stage_init_timeout": 120}
+        starting = pool.submit(Omni, deploy_config=TOY, ray_address=cluster.address, **options)
+        wait_until(lambda: "spot" not in ray.cluster_resources(), 120)
+        spare = cluster.add_node(resources=place)
+    with starting.result() as omni:
+        (relay,) = replicas(omni, 1)
+        assert (relay["node_id"], relay["restarts"]) == (spare.node_id, 0)
+        assert omni.generate("still here", use_tqdm=False)[1].audio.numel() > 0
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,10 @@ class Supervisor:
         except GetTimeoutError:
             return False
         except RayError as error:
+            if _was_sent_to_lost_node(error):
+                logger.warning("'%s' was sent to a lost node, and is placed again", self.plan.name)
+                self._launch()
+                return False
             raise EngineDeadError(
                 f"'{self.plan.name}' died while starting: {_cause_of(error)}"
             ) from error
@@ -145,6 +149,14 @@ class Supervisor:
 def require_ray() -> None:
     if not ray.is_initialized():
         raise EngineDeadError("Ray has been shut down")
+
+
+def _was_sent_to_lost_node(error: RayError) -> bool:
+    """Ray uses a lost node until it notices, even to pass on an actor that is bound elsewhere.
+
+    Only the error's text tells this from a death that the stage may have caused.
+    """
+    return "its node has died" in str(error) and "The actor never ran" in str(error)
 
 
 def _cause_of(error: Exception) -> str:
