@@ -211,7 +211,7 @@ class Engine:
         rows = {piece.sequence: end - 1 for piece, end in ends if _reaches_draw(piece)}
         if not (sequences := list(rows)):
             return _Draws([], torch.empty(0), {})
-        if len(rows) < len(hidden):
+        if len(rows) < sum(piece.length for piece in slices):
             hidden = hidden.index_select(0, upload(list(rows.values()), hidden.device))
         logits = self.decoder.logits(hidden)
         counts = {i: n for i, s in enumerate(sequences) if (n := s.sampling.logprobs) is not None}
@@ -226,7 +226,7 @@ class Engine:
         if counts:
             entries = top_logprobs(scores, tokens[scored], list(counts.values()), readback)
             logprobs = dict(zip((sequences[index] for index in counts), entries, strict=True))
-        return _Draws(sequences, readback.copy(tokens), logprobs)
+        return _Draws(sequences, tokens if tokens.is_cpu else readback.copy(tokens), logprobs)
 
     def _record(
         self, piece: Slice, hidden: torch.Tensor, shift: int, readback: Readback

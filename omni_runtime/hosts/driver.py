@@ -4,7 +4,6 @@ import logging
 import resource
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -67,7 +66,7 @@ class StageDriver:
         self._in_prepare: set[Run] = set()
         self._num_preparing = 0
         self.load = {"running": 0, "waiting": 0}
-        self.totals: Counter[str] = Counter(dict.fromkeys(TOTALS, 0))
+        self.totals: dict[str, float] = dict.fromkeys(TOTALS, 0)
         self.fatal_error: str | None = None
 
     def turn(self) -> bool:
@@ -98,7 +97,9 @@ class StageDriver:
         began = time.time()
         chunks = self._stage.step()
         ended, recorder = time.time(), self._recorder
-        self.totals.update({"steps": 1, "stepped": self.load["running"], "busy_s": ended - began})
+        self.totals["steps"] += 1
+        self.totals["stepped"] += self.load["running"]
+        self.totals["busy_s"] += ended - began
         if recorder.is_on:
             served = {chunk.request_id: "step" for chunk in chunks} | recorder.take_notes()
             recorder.span(None, f"step of {len(served)}", began, ended)
@@ -206,7 +207,7 @@ class StageDriver:
         return max((now - run.dropped_at for run in self._in_prepare.copy()), default=0)
 
     def _add(self, run: Run, request: Request, prepared: Any, began: float, ended: float) -> None:
-        self.totals.update({"prepare_s": ended - began})
+        self.totals["prepare_s"] += ended - began
         if run.id not in self._runs:
             return
         self._end_wait(run, began)

@@ -110,14 +110,15 @@ class Run:
             self._send_on()
 
     def _to_caller(self, message: Numbered, chunk: Chunk) -> None:
-        if chunk is not message.chunk:
-            message = replace(message, number=self._sent_to_caller, chunk=chunk)
+        interval_s = 0.0
         if self._has_sent_text and chunk.audio is None and not chunk.last:
             is_streamed = self._route.is_streamed
             interval_s = _STREAMED_TEXT_INTERVAL_S if is_streamed else _WHOLE_TEXT_INTERVAL_S
-            message = replace(message, interval_s=interval_s)
         self._has_sent_text |= bool(chunk.text)
-        self._outbox.put(CALLER, message)
+        shared = (message.draws, message.usage, message.made_at)
+        self._outbox.put(
+            CALLER, Numbered(self.id, self._sent_to_caller, chunk, *shared, interval_s)
+        )
         self._sent_to_caller += 1
 
     def _keep(self, message: Numbered) -> None:

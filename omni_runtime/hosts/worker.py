@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
@@ -38,7 +37,9 @@ class Worker:
         is_replaceable: bool,
     ) -> None:
         self._plan, self._board, self._send, self._card = plan, board, send, card
-        self._edges: dict[int, dict[Address, Counter[str]]] = {s.stage_id: {} for s in plan.stages}
+        self._edges: dict[int, dict[Address, dict[str, float]]] = {
+            s.stage_id: {} for s in plan.stages
+        }
         self._sending = {stage.stage_id: threading.RLock() for stage in plan.stages}
         self._runners = {
             stage.stage_id: StageRunner(
@@ -90,15 +91,14 @@ class Worker:
             self.deliver(stage_id, messages)
         else:
             inline, shared = self._send(address, messages)
-        sent = {
-            "bytes_inline": inline,
-            "bytes_shared": shared,
-            "send_s": time.perf_counter() - began,
-        }
         edges = self._edges[source]
         if address not in edges:
-            edges[address] = Counter()
-        edges[address].update(sent, messages=1)
+            edges[address] = {"messages": 0, "bytes_inline": 0, "bytes_shared": 0, "send_s": 0}
+        sent = edges[address]
+        sent["messages"] += 1
+        sent["bytes_inline"] += inline
+        sent["bytes_shared"] += shared
+        sent["send_s"] += time.perf_counter() - began
 
     def deliver(self, stage_id: int, messages: list[Message]) -> None:
         self._runners[stage_id].deliver(messages)
@@ -110,11 +110,7 @@ class Worker:
         return {
             stage_id: runner.status()
             | {"pid": os.getpid()}
-            | {
-                "edges": {
-                    to: dict(sent) for to, sent in dict(self._edges[stage_id]).items() if sent
-                }
-            }
+            | {"edges": {to: dict(sent) for to, sent in dict(self._edges[stage_id]).items()}}
             for stage_id, runner in self._runners.items()
         }
 
