@@ -98,7 +98,7 @@ def report_long_reply(omni: Omni) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=60)
     args = parser.parse_args()
     for quantization in (None, "int8"):
         with Omni(
