@@ -53,7 +53,10 @@ class Request:
     samples_delivered: int = 0
     """In a replay: this many of the stage's first samples are discarded, so any values will do."""
     seconds_heard: float = 0.0
-    """In a replay, for the last stage and the one before: how much speech was delivered."""
+    """In a replay, for the last stage and the one before: how much speech the caller has.
+
+    Unlike `samples_delivered`, it does not mean that any of this stage's output is discarded.
+    """
 
 
 @dataclass

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..errors import ConfigError
 from ..sampling_params import SamplingParams
-from .flags import add_engine_flags, positive_int, start_engine
+from .flags import API_KEY_VARIABLE, add_engine_flags, positive_int, start_engine
 from .measure import PeakMemory, StreamRecord, record_stream
 from .plot import sweep_svg
 from .remote import RemoteServer
@@ -23,7 +23,6 @@ from .remote import RemoteServer
 Measure = Callable[[list[tuple[str, int]], int], list[StreamRecord]]
 """Runs prompts with their reply lengths, so many at a time."""
 
-_KEY_VARIABLE = "OMNI_RUNTIME_API_KEY"
 _QUESTIONS = (
     "Tell me a story about a lighthouse keeper.",
     "Explain why the sky is blue.",
@@ -68,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--plot", type=Path, metavar="FILE", help="draw latency against throughput, as SVG"
     )
     parser.add_argument("--url", help="measure this running server, such as http://127.0.0.1:8000")
-    parser.add_argument("--api-key", help=f"that server's key (default: ${_KEY_VARIABLE})")
+    parser.add_argument("--api-key", help=f"that server's key (default: ${API_KEY_VARIABLE})")
     add_engine_flags(parser)
 
 
@@ -114,7 +113,7 @@ def _check(args: argparse.Namespace) -> None:
 
 @contextmanager
 def _over_http(args: argparse.Namespace) -> Iterator[Measure]:
-    key = args.api_key or os.environ.get(_KEY_VARIABLE)
+    key = args.api_key or os.environ.get(API_KEY_VARIABLE)
     yield RemoteServer(args.url, key, args.model, args.output_modalities).measure
 
 

@@ -11,6 +11,8 @@ import yaml
 from ..api.omni import Omni
 from ..deploy.yaml_text import parse_yaml
 
+API_KEY_VARIABLE = "OMNI_RUNTIME_API_KEY"
+
 
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:

@@ -18,10 +18,10 @@ from typing import Any
 from ..api.async_omni import AsyncOmni
 from ..errors import ConfigError
 from ..server.settings import RESPONSE_STYLES, ServerSettings
-from .flags import add_engine_flags, positive_int
+from .flags import API_KEY_VARIABLE, add_engine_flags, positive_int
 
 # The second, so that a server moved over from vLLM does not silently lose its key.
-_KEY_VARIABLES = ("OMNI_RUNTIME_API_KEY", "VLLM_API_KEY")
+_KEY_VARIABLES = (API_KEY_VARIABLE, "VLLM_API_KEY")
 _OPEN_FILES = 65_536
 
 
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_key,
         action="append",  # If it took several, a MODEL after it would become a key.
         metavar="KEY",
-        help=f"clients must send it; repeat the flag for more (default: ${_KEY_VARIABLES[0]})",
+        help=f"clients must send it; repeat the flag for more (default: ${API_KEY_VARIABLE})",
     )
     add(
         "--allowed-origins",
@@ -123,7 +123,7 @@ def run(args: argparse.Namespace) -> int:
         if not settings.api_key and not is_loopback(sock):
             _say(
                 f"omni-runtime: warning: {url} is open to other machines and has no API key, so "
-                f"anyone who reaches it can use it. Set --api-key or {_KEY_VARIABLES[0]}."
+                f"anyone who reaches it can use it. Set --api-key or {API_KEY_VARIABLE}."
             )
         _say("Starting the stages. A first run downloads their weights.")
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))

@@ -6,6 +6,7 @@ import torch
 
 from omni_runtime.engine.decoder import Decoder
 from omni_runtime.engine.sequence import Sequence
+from omni_runtime.engine.transfer import upload
 
 from ..family import HandOver
 
@@ -45,4 +46,4 @@ class RowHandOver(HandOver):
 
     def _embed(self, token_ids: list[int]) -> torch.Tensor:
         """On the host, as the states are."""
-        return self._decoder.embed(torch.tensor(token_ids, device=self._decoder.device)).cpu()
+        return self._decoder.embed(upload(token_ids, self._decoder.device)).cpu()
