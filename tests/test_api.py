@@ -96,13 +96,14 @@ def test_abort_by_id_ends_both_outputs(omni):
     assert ends == [("text", "abort"), ("audio", "abort")]
 
 
-def test_a_text_request_never_touches_the_speech_stages(omni):
-    wait_until(lambda: live_counts(omni.status()) == [0, 0, 0])
-    before = omni.status()["stages"][1:]
-    stream = omni.stream({"prompt": "forever", "modalities": ["text"]})
-    assert {next(stream).final_output_type for _ in range(20)} == {"text"}
-    assert omni.status()["stages"][1:] == before
-    stream.close()
+def test_a_text_request_never_touches_the_speech_stages(executor):
+    # A shared engine may still have another test's messages under way.
+    with Omni(deploy_config=TOY, executor=executor) as omni:
+        before = omni.status()["stages"][1:]
+        stream = omni.stream({"prompt": "forever", "modalities": ["text"]})
+        assert {next(stream).final_output_type for _ in range(20)} == {"text"}
+        assert omni.status()["stages"][1:] == before
+        stream.close()
 
 
 def test_audio_alone(omni):

@@ -26,7 +26,7 @@ FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     *("--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"),
 ]
-# Notes each piece of sound that the page schedules or stops, and each device that it opens.
+# Notes each piece of sound that the page schedules or stops, what it records, and each device.
 SPY = """
 window.scheduled = [];
 window.tracks = [];
@@ -40,6 +40,12 @@ AudioBufferSourceNode.prototype.start = function (when) {
 AudioBufferSourceNode.prototype.stop = function () {
   this.note.stopped = true;
   stop.call(this);
+};
+const record = MediaRecorder.prototype.start;
+MediaRecorder.prototype.start = function () {
+  window.recordedBytes = 0;
+  this.addEventListener("dataavailable", ({ data }) => (recordedBytes += data.size));
+  record.call(this, 100);
 };
 const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
 navigator.mediaDevices.getUserMedia = async (wanted) => {
@@ -257,6 +263,11 @@ def test_markup_stays_text_and_a_refused_turn_can_be_mended(visit, echo):
     assert page.evaluate("scheduled.length") == 0
 
 
+def let_it_record(page):
+    until(page, "window.recordedBytes > 0")  # On a busy machine, the encoder starts late.
+    page.wait_for_timeout(RECORDING_MS)
+
+
 def test_recordings_reach_the_model_and_the_devices_are_released(visit, echo):
     page = visit(echo)
     attached = page.locator("#attachments li")
@@ -265,12 +276,12 @@ def test_recordings_reach_the_model_and_the_devices_are_released(visit, echo):
         until(page, "document.querySelector('#viewfinder').currentTime > 0")
         page.get_by_role("button", name=button).click()
         if button == "Record video":
-            page.wait_for_timeout(RECORDING_MS)
+            let_it_record(page)
             page.get_by_role("button", name="Finish video").click()
         expect(attached).to_have_count(count)
     page.get_by_label("Record sound").click()
     expect(page.get_by_label("Record sound")).to_have_attribute("aria-pressed", "true")
-    page.wait_for_timeout(RECORDING_MS)
+    let_it_record(page)
     page.get_by_role("button", name="Send").click()  # This ends the recording too.
     await_replies(page, 1)
     assert {kind: len(items) for kind, items in Echo.prompt.media.items()} == {

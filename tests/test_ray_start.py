@@ -10,7 +10,7 @@ from helpers import TOY
 # Ray is imported first, as a user's script might. If the protection has stopped working, the
 # tripwires end the start before anything can leave this machine.
 EMBEDDED = f"""
-import json, psutil, ray
+import contextlib, json, psutil, ray
 from ray._private import ray_constants, services
 
 def start_process(command, process_type, *args, **kwargs):
@@ -30,10 +30,14 @@ from omni_runtime import Omni
 with Omni(deploy_config={str(TOY)!r}, ray_address="local") as omni:
     omni.generate("hello")
     children = psutil.Process().children(recursive=True)
-    sockets = [s for p in [psutil.Process(), *children] for s in p.net_connections("inet")]
+    sockets, commands = [], []
+    for process in [psutil.Process(), *children]:
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends its idle workers.
+            sockets += process.net_connections("inet")
+            commands.append(" ".join(process.cmdline()[:3]))
     report = dict(
         started=started,
-        commands=[" ".join(p.cmdline()[:3]) for p in children],
+        commands=commands,
         addresses=[end.ip for s in sockets for end in (s.laddr, s.raddr) if end],
     )
 alive = psutil.wait_procs(children, timeout=30)[1]
