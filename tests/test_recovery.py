@@ -81,7 +81,7 @@ def rig(request, cluster, tmp_path_factory):
     options |= trapped_classes(request.param, folder)
     options |= {"stage_0_labels": {"site": "head"}, "stage_2_labels": {"site": "head"}}
     options |= {"stage_1_num_replicas": 2, "stage_1_resources": place}
-    options |= {"heartbeat_timeout": 6, "shm_threshold_bytes": 256, "log_dir": folder}
+    options |= {"heartbeat_timeout": 12, "shm_threshold_bytes": 256, "log_dir": folder}
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         with Omni(ray_address=cluster.address, **options) as omni:
@@ -207,7 +207,7 @@ def test_a_node_can_be_removed(rig):
     rig.omni.check_health()
 
 
-def test_a_start_outlives_a_node_that_ray_still_believes_in(cluster):
+def test_a_start_outlives_a_node_that_ray_still_believes_in(cluster, caplog):
     """Ray notices the loss after about 15 s. Until then it sends new actors there."""
     place = {"spot": 1}
     lost = cluster.add_node(resources=place)
@@ -221,6 +221,7 @@ def test_a_start_outlives_a_node_that_ray_still_believes_in(cluster):
         (relay,) = replicas(omni, 1)
         assert (relay["node_id"], relay["restarts"]) == (spare.node_id, 0)
         assert omni.generate("still here", use_tqdm=False)[1].audio.numel() > 0
+    assert "'relay' was sent to a lost node" in caplog.text
 
 
 @pytest.mark.parametrize(

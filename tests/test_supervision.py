@@ -1,6 +1,8 @@
 """What the Ray host does about stages that hang, crash or cannot start."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -23,8 +25,8 @@ def text_engine(**keywords):
 
 
 def test_a_long_step_is_no_death_but_a_stuck_one_is_replaced(tmp_path):
-    with text_engine(heartbeat_timeout=1.5, step_timeout=5) as omni:
-        threading.Timer(3, (tmp_path / "slow").touch).start()
+    with text_engine(heartbeat_timeout=4, step_timeout=11) as omni:
+        threading.Timer(6, (tmp_path / "slow").touch).start()
         assert omni.generate(f"block:{tmp_path}/slow done")[0].text.endswith("done ")
         assert replica(omni, 0)["restarts"] == 0
 
@@ -87,3 +89,15 @@ def test_a_failed_start_leaves_nothing_running(keywords, cause):
     actors = ray._private.state.actors
     wait_until(lambda: all(actor["State"] == "DEAD" for actor in actors().values()))
     wait_until(lambda: not any(a["Pid"] and psutil.pid_exists(a["Pid"]) for a in actors().values()))
+
+
+def test_a_stage_that_dies_while_another_loads_fails_the_start(tmp_path):
+    go = tmp_path / "go"
+    with ThreadPoolExecutor() as pool:
+        start = pool.submit(Omni, deploy_config=TOY, report_to=tmp_path, stage_0_loading_until=go)
+        wait_until(lambda: any(tmp_path.glob("Relay-*")))
+        time.sleep(0.5)  # It has most likely said by now that it is loaded.
+        psutil.Process(int(next(tmp_path.glob("Relay-*")).name.removeprefix("Relay-"))).kill()
+        go.touch()
+    with pytest.raises(EngineDeadError, match="'relay' died while"):
+        start.result()

@@ -24,6 +24,8 @@ def expected_audio(text):
 class ToySettings(StageSettings):
     load_seconds: float = 0
     download_seconds: float = 0
+    loading_until: str | None = None
+    """It loads until this file exists."""
     load_error: str | None = None
     report_to: str | None = None
     broken_while: str | None = None
@@ -37,6 +39,8 @@ class Toy(Stage):
         super().__init__(settings, context)
         self.live = {}
         time.sleep(settings.load_seconds)
+        while settings.loading_until and not Path(settings.loading_until).exists():
+            time.sleep(0.01)
         if settings.download_seconds:
             slow = lambda *_, **__: time.sleep(settings.download_seconds) or "."  # noqa: E731
             with mock.patch("huggingface_hub.hf_hub_download", slow):

@@ -13,13 +13,14 @@ from ray.exceptions import RayActorError
 
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
+from ..errors import EngineDeadError
 from .base import Host, Listener, StartClock, addresses_of
 from .messages import Address, Message
 from .profiling import Recording
 from .ray_actor import CONCURRENCY_GROUPS, StageActor, make_parcel, send_to_actor
 from .ray_placement import actor_options
 from .ray_start import ray_session
-from .ray_supervisor import ANSWER_TIMEOUT_S, Supervisor, require_ray
+from .ray_supervisor import ANSWER_TIMEOUT_S, Supervisor, download_seconds, require_ray
 
 
 class RayHost(Host):
@@ -42,7 +43,7 @@ class RayHost(Host):
         actor_class = ray.remote(num_cpus=0, concurrency_groups=CONCURRENCY_GROUPS)(StageActor)
         board = f"omni-runtime-cores-{uuid.uuid4().hex}"
         path = [str(Path(folder).absolute()) for folder in sys.path]
-        options = actor_options(plans, self._cleanup)
+        options = actor_options(plans, self._cleanup, clock)
         self._cleanup.callback(self._stop_workers)
         for slot, plan in enumerate(plans):
             arguments = (plan, config.pipeline, (board, slot, len(plans)), path)
@@ -53,10 +54,13 @@ class RayHost(Host):
 
         clock.wait(
             lambda: [w.plan.name for w in self._workers if not w.is_loaded(0.1 / len(plans))],
-            lambda: max(worker.download_seconds() for worker in self._workers),
+            lambda: download_seconds(self._workers),
         )
         self._introduce(*self._workers)
         self._last_status = self._ask(self._workers, None, "status")
+        for address, worker in self._by_address.items():
+            if address not in self._last_status:
+                raise EngineDeadError(f"'{worker.plan.name}' died while the others were starting")
         for worker in self._workers:
             worker.watch(
                 listener,

@@ -11,11 +11,14 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..deploy.placement import WorkerPlan
 from ..errors import ConfigError
+from .base import StartClock
 
 _RESERVE_TIMEOUT_S = 10
 
 
-def actor_options(plans: list[WorkerPlan], cleanup: ExitStack) -> list[dict[str, Any]]:
+def actor_options(
+    plans: list[WorkerPlan], cleanup: ExitStack, clock: StartClock
+) -> list[dict[str, Any]]:
     """Each worker's scheduling options. `cleanup` gives the cards back.
 
     A fraction of a GPU alone would let Ray pack any two actors onto any card. A bundle is
@@ -24,7 +27,7 @@ def actor_options(plans: list[WorkerPlan], cleanup: ExitStack) -> list[dict[str,
     for plan in plans:
         _require_node(plan)
     _require_resources(plans)
-    bundles = _reserve_cards(plans, cleanup)
+    bundles = _reserve_cards(plans, cleanup, clock)
     options: list[dict[str, Any]] = []
     for plan in plans:
         if plan.gpu is None:
@@ -67,7 +70,7 @@ def _total_resources(plans: list[WorkerPlan]) -> Counter[str]:
     return total
 
 
-def _reserve_cards(plans: list[WorkerPlan], cleanup: ExitStack) -> list[Any]:
+def _reserve_cards(plans: list[WorkerPlan], cleanup: ExitStack, clock: StartClock) -> list[Any]:
     count = max((plan.gpu + 1 for plan in plans if plan.gpu is not None), default=0)
     if not count:
         return []
@@ -87,13 +90,20 @@ def _reserve_cards(plans: list[WorkerPlan], cleanup: ExitStack) -> list[Any]:
             "nodes with the stages' resources and labels; stages with the same devices share one"
         )
     bundles = [PlacementGroupSchedulingStrategy(group, index) for index in range(count)]
-    return bundles if count == 1 or is_constrained else _in_device_order(bundles)
+    return bundles if count == 1 or is_constrained else _in_device_order(bundles, clock)
 
 
-def _in_device_order(bundles: list[Any]) -> list[Any]:
+def _in_device_order(bundles: list[Any], clock: StartClock) -> list[Any]:
     """Ray picks each bundle's card. Ask which, so that `devices: "1"` is the second visible one."""
     probe = ray.remote(num_cpus=0, num_gpus=1)(_own_card)
-    found = ray.get([probe.options(scheduling_strategy=bundle).remote() for bundle in bundles])
+    probes = [probe.options(scheduling_strategy=bundle).remote() for bundle in bundles]
+
+    def unanswered() -> list[str]:  # For ever, if a card's node is lost and has no spare.
+        _, pending = ray.wait(probes, num_returns=len(probes), timeout=0.1)
+        return [f"a process on GPU {probes.index(each)}" for each in pending]
+
+    clock.wait(unanswered, lambda: 0)
+    found = ray.get(probes)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
 
     def position(index: int) -> tuple[str, int, int, str]:

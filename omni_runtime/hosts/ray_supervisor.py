@@ -1,6 +1,7 @@
 """One worker of the plan through all its lives: starts it, reads its output, replaces it."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -55,11 +56,6 @@ class Supervisor:
             ) from error
         return True
 
-    def download_seconds(self) -> float:
-        with suppress(RayError):
-            return ray.get(self.actor.download_seconds.remote(), timeout=10 * ANSWER_TIMEOUT_S)
-        return 0
-
     def watch(
         self,
         listener: Listener,
@@ -102,7 +98,8 @@ class Supervisor:
     def _restart(self) -> None:
         self._launch()
         StartClock(self._start_timeout, self._start_timeout + 1).wait(
-            lambda: [] if self.is_loaded(0.1) else [self.plan.name], self.download_seconds
+            lambda: [] if self.is_loaded(0.1) else [self.plan.name],
+            lambda: download_seconds([self]),
         )
         self._introduce(self)
         self._announce()
@@ -146,6 +143,16 @@ class Supervisor:
             self._thread.join(_EXIT_TIMEOUT_S)
 
 
+def download_seconds(workers: list[Supervisor]) -> float:
+    """The longest that any has spent. One that has no node yet does not answer."""
+    calls = [worker.actor.download_seconds.remote() for worker in workers]
+    longest = 0.0
+    for call in ray.wait(calls, num_returns=len(calls), timeout=10 * ANSWER_TIMEOUT_S)[0]:
+        with suppress(RayError):
+            longest = max(longest, ray.get(call))
+    return longest
+
+
 def require_ray() -> None:
     if not ray.is_initialized():
         raise EngineDeadError("Ray has been shut down")
@@ -161,5 +168,5 @@ def _was_sent_to_lost_node(error: RayError) -> bool:
 
 def _cause_of(error: Exception) -> str:
     """On one line, without the ids that Ray puts first and its advice on Ray's own flags."""
-    text = " ".join(str(error).split()).split("The actor is dead because ")[-1]
+    text = re.split("The actor (?:is dead|died) because ", " ".join(str(error).split()))[-1]
     return text.split(" If the process was killed by the kernel")[0]
