@@ -38,6 +38,13 @@ def used_pages(piece: Slice, page_size: int) -> list[int]:
     return piece.sequence.pages[: -(-piece.end // page_size)]
 
 
+def page_table(slices: list[Slice], page_size: int) -> list[list[int]]:
+    """A row for each slice, padded to the longest with its own first page."""
+    rows = [used_pages(piece, page_size) for piece in slices]
+    width = max(map(len, rows))
+    return [row + row[:1] * (width - len(row)) for row in rows]
+
+
 def slots_of(slices: list[Slice], page_size: int) -> list[int]:
     return [
         piece.sequence.pages[position // page_size] * page_size + position % page_size
@@ -56,6 +63,11 @@ def clear_new_pages(cache: torch.Tensor, slices: list[Slice]) -> None:
     ]
     if new:
         cache.index_fill_(1, upload(new, cache.device), 0)
+
+
+def store_kv(pages: torch.Tensor, slots: torch.Tensor, new_kv: torch.Tensor) -> None:
+    """`pages` is one layer of the cache."""
+    pages.flatten(0, 1).index_copy_(0, slots, new_kv)
 
 
 def causal_mask(positions: torch.Tensor, num_keys: int, dtype: torch.dtype) -> torch.Tensor:
@@ -103,19 +115,15 @@ class PagedAttention:
         first, device = members[0], self.cache.device
         if first.start == 0 and first.length > 1:
             return _Group(rows, 1, None, None)
-        width = -(-first.end // self._page_size)
-        table: list[int] = []
-        for piece in members:
-            used = used_pages(piece, self._page_size)
-            table += used + used[:1] * (width - len(used))
+        table = upload(page_table(members, self._page_size), device)
         positions = upload([range(piece.start, piece.end) for piece in members], device)
-        mask = causal_mask(positions, width * self._page_size, self.cache.dtype)
-        return _Group(rows, len(members), upload(table, device), mask)
+        mask = causal_mask(positions, table.shape[1] * self._page_size, self.cache.dtype)
+        return _Group(rows, len(members), table.flatten(), mask)
 
     def __call__(self, layer: int, queries: torch.Tensor, new_kv: torch.Tensor) -> torch.Tensor:
         """Queries are `[tokens, heads, dim]`. Returns `[tokens, heads * dim]`."""
         pages = self.cache[layer]
-        pages.flatten(0, 1).index_copy_(0, self._slots, new_kv)
+        store_kv(pages, self._slots, new_kv)
         results = [self._attend(group, pages, queries, new_kv) for group in self._groups]
         return results[0] if len(results) == 1 else torch.cat(results)
 

@@ -13,6 +13,7 @@ from .attention import (
     attend_singly,
     causal_mask,
     clear_new_pages,
+    store_kv,
     used_pages,
 )
 from .decoder import Decoder
@@ -108,7 +109,7 @@ class DecodeGraphs:
 
         def attend(layer: int, queries: torch.Tensor, new_kv: torch.Tensor) -> torch.Tensor:
             pages = cache[layer]
-            pages.flatten(0, 1).index_copy_(0, slots, new_kv)
+            store_kv(pages, slots, new_kv)
             return attend_singly(queries, pages.index_select(0, table), mask)
 
         return attend

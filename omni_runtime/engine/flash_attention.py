@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from ..sampling_params import SamplingParams
 from . import fast_paths
-from .attention import PagedAttention, clear_new_pages, slots_of, used_pages
+from .attention import PagedAttention, clear_new_pages, page_table, slots_of, store_kv
 from .decoder import Decoder
 from .scheduler import Slice
 from .sequence import Sequence
@@ -44,15 +44,13 @@ class FlashAttention:
     def of(cls, kernel: Kernel, cache: torch.Tensor, slices: list[Slice]) -> "FlashAttention":
         clear_new_pages(cache, slices)
         size, as_int32 = cache.shape[2], partial(upload, device=cache.device, dtype=torch.int32)
-        pages = [used_pages(piece, size) for piece in slices]
-        width = max(map(len, pages))
         return cls(
             kernel,
             cache,
             upload(slots_of(slices, size), cache.device),
             as_int32(list(itertools.accumulate((piece.length for piece in slices), initial=0))),
             as_int32([piece.end for piece in slices]),
-            as_int32([own + own[:1] * (width - len(own)) for own in pages]),
+            as_int32(page_table(slices, size)),
             max(piece.length for piece in slices),
         )
 
@@ -62,7 +60,7 @@ class FlashAttention:
 
     def __call__(self, layer: int, queries: torch.Tensor, new_kv: torch.Tensor) -> torch.Tensor:
         pages = self.cache[layer]
-        pages.flatten(0, 1).index_copy_(0, self.slots, new_kv)
+        store_kv(pages, self.slots, new_kv)
         return self.kernel(
             queries,
             *pages.chunk(2, 2),
