@@ -54,6 +54,23 @@ class VoiceGraph:
             inputs, [self._model.graph.output[0].name]
         )
 
+    def decoder_geometry(self) -> tuple[int, int]:
+        """Samples per frame, and how many frames to each side a sample depends on."""
+        known: dict[str, tuple[int, float]] = {self._latent: (1, 0.0)}
+        for node in self._model.graph.node:
+            if not (sources := [known[name] for name in node.input if name in known]):
+                continue
+            rate, reach = max(sources)
+            if node.op_type == "Conv":
+                reach += max(attribute(node, "pads"), default=0) / rate
+            elif node.op_type == "ConvTranspose":
+                stride = attribute(node, "strides")[0]
+                reach += math.ceil(max(attribute(node, "pads"), default=0) / stride) / rate
+                rate *= stride
+            known[node.output[0]] = rate, reach
+        rate, reach = known[self._model.graph.output[0].name]
+        return rate, math.ceil(reach)
+
 
 def _noise_from_input(
     graph: onnx.GraphProto, node: onnx.NodeProto, name: str
@@ -85,24 +102,6 @@ def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
 
 def attribute(node: onnx.NodeProto, name: str) -> list[int]:
     return next((list(entry.ints) for entry in node.attribute if entry.name == name), [])
-
-
-def decoder_geometry(model: onnx.ModelProto) -> tuple[int, int]:
-    """Samples per frame, and how many frames to each side a sample depends on."""
-    known: dict[str, tuple[int, float]] = {model.graph.input[0].name: (1, 0.0)}
-    for node in model.graph.node:
-        if not (sources := [known[name] for name in node.input if name in known]):
-            continue
-        rate, reach = max(sources)
-        if node.op_type == "Conv":
-            reach += max(attribute(node, "pads"), default=0) / rate
-        elif node.op_type == "ConvTranspose":
-            stride = attribute(node, "strides")[0]
-            reach += math.ceil(max(attribute(node, "pads"), default=0) / stride) / rate
-            rate *= stride
-        known[node.output[0]] = rate, reach
-    rate, reach = known[model.graph.output[0].name]
-    return rate, math.ceil(reach)
 
 
 def open_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:

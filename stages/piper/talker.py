@@ -14,7 +14,7 @@ from omni_runtime.stage import Chunk, ConfigError, Request, derive_seed
 from ..plain_words import english_prices
 from ..speech_text import Segmenter
 from .base import REPLAY_OVERLAP_S, PiperSettings, PiperStage, Speech
-from .graph import VoiceGraph, decoder_geometry, open_session
+from .graph import VoiceGraph, open_session
 from .voices import VoiceFiles
 
 # A phoneme id lasts two or three frames, so the noise seldom has to wrap round.
@@ -42,7 +42,7 @@ class TalkerHalf:
         self._phonemiser = PiperVoice(self._session, config)
         self._english = config.espeak_voice.startswith("en")
         self._channels = graph.channels
-        self.frame_seconds = decoder_geometry(graph.vocoder())[0] / config.sample_rate
+        self.frame_seconds = graph.decoder_geometry()[0] / config.sample_rate
         scales = [
             config.noise_scale if settings.noise_scale is None else settings.noise_scale,
             config.length_scale / settings.speed,

@@ -12,7 +12,7 @@ from omni_runtime.stage import SAMPLE_RATE, Chunk, Request
 
 from .base import REPLAY_OVERLAP_S, PiperSettings, PiperStage, Speech
 from .fast_convs import with_fast_convolutions
-from .graph import VoiceGraph, decoder_geometry, open_session
+from .graph import VoiceGraph, open_session
 from .voices import VoiceFiles
 
 
@@ -26,7 +26,7 @@ class VocoderHalf:
         graph = VoiceGraph(files.graph)
         model = graph.vocoder()
         self.sample_rate = files.sample_rate
-        self.hop, self._context = decoder_geometry(model)
+        self.hop, self._context = graph.decoder_geometry()
         self._input = model.graph.input[0].name
         self._session = open_session(with_fast_convolutions(model))
         speaker = np.array([files.config.get("default_speaker_id", 0)], np.int64)
