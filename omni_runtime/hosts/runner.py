@@ -78,9 +78,8 @@ class StageRunner:
         self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout)
-        if (
-            self._thread.is_alive()
-        ):  # If Python ends while a thread is in torch, the process aborts.
+        # If Python ends while a thread is in torch, the process aborts.
+        if self._thread.is_alive():
             atexit.register(self._thread.join, _EXIT_TIMEOUT_S)
 
     def _load(self, build: Callable[[], Stage]) -> None:

@@ -14,7 +14,7 @@ from .chat_request import ChatRequest
 from .exchange import Exchange
 from .service import Service
 from .transcripts import LIFETIME_S
-from .wire import event, off_loop_if_large, to_base64, to_json
+from .wire import END_OF_EVENTS, event, off_loop_if_large, to_base64, to_json
 
 _Deltas = AsyncIterator[OmniRequestOutput]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity.
@@ -121,7 +121,7 @@ class _Reply:
         unsent.append(self._event({}, finish_reason=self._finish_reason(), metrics=metrics))
         if self._request.stream_options.include_usage:
             unsent.append(event(self._head | {"choices": [], "usage": self._usage()}))
-        await exchange.end(b"".join(unsent) + b"data: [DONE]\n\n")
+        await exchange.end(b"".join(unsent) + END_OF_EVENTS)
 
     def _take(self, delta: OmniRequestOutput) -> np.ndarray | None:
         """Note a delta. Returns its samples, if it is audio."""

@@ -6,7 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 from ..errors import EngineDeadError, EngineGenerateError, InputError, RequestTimeoutError
-from .wire import to_json
+from .wire import JSON, to_json
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         headers = _HEADERS.get(self.status)
-        return Response(to_json(self.body()), self.status, headers, "application/json")
+        return Response(to_json(self.body()), self.status, headers, JSON)
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -13,7 +13,7 @@ from .errors import ApiError
 from .exchange import Exchange
 from .fields import Fields, sampling_params
 from .service import Service
-from .wire import JSON, event, to_json
+from .wire import END_OF_EVENTS, JSON, event, to_json
 
 _MAX_FIELDS, _MAX_FIELD_BYTES = 32, 2**16
 _SLICE_BYTES = 2**18
@@ -63,7 +63,7 @@ async def transcriptions(service: Service, exchange: Exchange) -> None:
     if request.stream:
         done = {"type": "transcript.text.done", "text": text, "finish_reason": finish_reason}
         await exchange.write(event(done))
-        await exchange.end(b"data: [DONE]\n\n")
+        await exchange.end(END_OF_EVENTS)
     elif request.response_format == "text":
         await exchange.reply(f"{text}\n".encode(), "text/plain; charset=utf-8", finish_reason)
     else:

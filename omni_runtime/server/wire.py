@@ -9,6 +9,7 @@ import pydantic_core
 
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream; charset=utf-8"
+END_OF_EVENTS = b"data: [DONE]\n\n"
 
 _INLINE_BYTES = 2**18  # Below this, the hop to a thread costs more than the work.
 _SLICE_BYTES = 3 * 2**17
