@@ -3,6 +3,7 @@ import time
 from pathlib import Path
 
 import av
+import psutil
 import pytest
 import torch
 
@@ -26,6 +27,13 @@ def wait_until(condition, timeout=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def live_counts(status):

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import av
 import numpy as np
-from helpers import TOY
+from helpers import TOY, chat
 from toy_stages import Speaker, Writer, expected_audio
 
 from omni_runtime import AsyncOmni, InputError
@@ -34,8 +34,7 @@ def decoded(data):
 
 
 def user(*parts):
-    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
-    return [{"role": "user", "content": content}]
+    return chat(*parts)["messages"]
 
 
 class Parrot(Writer):

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
-from helpers import TOY, wait_until
+from helpers import TOY, is_gone, wait_until
 
 from omni_runtime import Omni
 from omni_runtime.hosts.ray_start import ray_session
@@ -29,13 +29,6 @@ def start_speaking(address):
     command = [sys.executable, "-c", SPEAKING, TOY, address]
     driver = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     return driver, psutil.Process(int(driver.stdout.readline()))
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -4,7 +4,16 @@ from collections import deque
 
 import pytest
 import torch
-from tiny_engine import assert_same, drain, engine_for, random_decoder, random_ids, request, run
+from tiny_engine import (
+    assert_same,
+    drain,
+    engine_for,
+    random_decoder,
+    random_ids,
+    request,
+    run,
+    steps,
+)
 
 PROMPT = random_ids(13)
 
@@ -17,13 +26,6 @@ def decoder():
 def asking(name="r", prompt=PROMPT, **fields):
     sampling = {"prompt_logprobs": 1, "frequency_penalty": 0.5}
     return request(name, prompt, 12, sampling, hidden_from=10, **fields)
-
-
-def steps(engine, count, results):
-    for _ in range(count):
-        for result in engine.step():
-            results.setdefault(result.request_id, []).append(result)
-    return results
 
 
 @pytest.mark.parametrize("max_tokens", [5, 64])

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import ray
 import torch
-from helpers import TOY, chat, live_counts, media, request_spans, wait_until
+from helpers import TOY, chat, is_gone, live_counts, media, request_spans, wait_until
 from ray._private import utils
 from ray.cluster_utils import Cluster
 from tiny_minicpmo import EOS_CODE
@@ -136,7 +136,7 @@ def speak_through(rig, stage_id, fault):
 
     try:
         speak(rig, strike)
-        wait_until(lambda: not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE, 30)
+        wait_until(lambda: is_gone(victim), 30)
     finally:
         with suppress(psutil.NoSuchProcess):
             victim.kill()

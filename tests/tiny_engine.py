@@ -52,11 +52,17 @@ def request(name, prompt, count=6, sampling=None, **fields):
     return Sequence(name, SamplingParams(**params), list(prompt), **fields)
 
 
+def steps(engine, count, results):
+    for _ in range(count):
+        for result in engine.step():
+            results.setdefault(result.request_id, []).append(result)
+    return results
+
+
 def drain(engine, results=None):
     results = {} if results is None else results
     while engine.has_work():
-        for result in engine.step():
-            results.setdefault(result.request_id, []).append(result)
+        steps(engine, 1, results)
     return results
 
 
