@@ -206,6 +206,11 @@ def test_later_stages_derive_their_seed_from_the_first(omni):
     greedy = SamplingParams(temperature=0)
     assert speaker_seed(greedy) == speaker_seed(greedy)
     assert speaker_seed(greedy, None, SamplingParams(seed=7)) == 7
+    for random in (
+        [SamplingParams(temperature=0, seed=-1)],
+        [greedy, None, SamplingParams(seed=-1)],
+    ):
+        assert speaker_seed(*random) != speaker_seed(*random)
     with pytest.raises(InputError, match="4 entries for 3 stage"):
         speaker_seed(*[greedy] * 4)
 

@@ -313,6 +313,10 @@ def _as_request_error(error: Exception) -> Exception:
 
 def _seeded(sampling: list[SamplingParams]) -> list[SamplingParams]:
     """Give every stage a seed. A greedy request has a fixed one, so its speech repeats too."""
+    sampling = [
+        params.model_copy(update={"seed": secrets.randbits(63)}) if params.seed == -1 else params
+        for params in sampling
+    ]
     seed = sampling[0].seed
     if seed is None:
         seed = secrets.randbits(63) if sampling[0].temperature else 0
