@@ -26,6 +26,7 @@ PROMPT_KEYS = (
     *("multi_modal_data", "mm_processor_kwargs", "modalities", "voice", "timeout", "language"),
 )
 _USUAL_OUTPUT = {"speak": ["audio"], "transcribe": ["text"]}
+_DETAILS = ("auto", "low", "high")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PART_TYPES = ("text", *MEDIA_KINDS, "image_url", "audio_url", "video_url", "input_audio")
 
@@ -35,7 +36,10 @@ class Prompt:
     """For a reply, exactly one of `messages`, `text` and `token_ids` is set."""
 
     messages: list[dict[str, Any]] | None = None
-    """Each has a role and a list of parts: `{"type": "text", "text": ...}` or `{"type": kind}`."""
+    """Each has a role and a list of parts: `{"type": "text", "text": ...}` or `{"type": kind}`.
+
+    An image's part also has `"detail"`, if the caller chose "low" or "high".
+    """
     text: str | None = None
     token_ids: list[int] | None = None
     bare: bool = False
@@ -47,6 +51,12 @@ class Prompt:
     """Or "speak", whose reply is `text` itself, or "transcribe", of the one clip in `media`."""
     language: str | None = None
     """Of the clip to transcribe."""
+
+    def image_details(self) -> list[str]:
+        """For each image, how closely to look: "auto", "low" or "high"."""
+        parts = (part for message in self.messages or () for part in message["content"])
+        details = [part.get("detail", "auto") for part in parts if part["type"] == "image"]
+        return details or ["auto"] * len(self.media.get("image", ()))
 
 
 @dataclass(frozen=True)
@@ -252,6 +262,7 @@ def _part(part: Any, media: dict[str, list[Any]]) -> dict[str, str]:
     if part_type == "text":
         return {"type": "text", "text": _text(value, "'text'")}
     kind = part_type.removesuffix("_url").removeprefix("input_")
+    options = _detail(part, value) if kind == "image" else {}
     if part_type == "input_audio":
         data = value.get("data") if isinstance(value, Mapping) else None
         value = decode_base64(_text(data, "'input_audio.data'"))
@@ -259,4 +270,16 @@ def _part(part: Any, media: dict[str, list[Any]]) -> dict[str, str]:
         url = value.get("url") if isinstance(value, Mapping) else value
         value = _text(url, f"'{part_type}.url'")
     media.setdefault(kind, []).append(value)
-    return {"type": kind}
+    return {"type": kind, **options}
+
+
+def _detail(part: Mapping[str, Any], value: Any) -> dict[str, str]:
+    """OpenAI has it beside the URL; a part that holds the image itself has it beside that."""
+    detail = (value.get("detail") if isinstance(value, Mapping) else None) or part.get("detail")
+    if detail is None or detail == "auto":
+        return {}
+    if detail == "original":  # OpenAI's level above "high". No model here sees more than that.
+        return {"detail": "high"}
+    if detail not in _DETAILS:
+        raise InputError(f"unknown detail {detail!r:.100}; {suggest(detail, _DETAILS)}")
+    return {"detail": detail}
