@@ -1,10 +1,17 @@
 """The errors that callers can catch, and the helpers that word them."""
 
 import difflib
+import re
 from collections.abc import Iterable
-from typing import cast
+from typing import Self, cast
 
 from pydantic import BaseModel, ValidationError
+
+# As torch, Python, ONNX Runtime and Ray's memory monitor word it.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|MemoryError|(can't|cannot|failed to) allocate memory|running low on memory",
+    re.IGNORECASE,
+)
 
 
 class InputError(ValueError):
@@ -15,16 +22,32 @@ class ConfigError(ValueError):
     """A deploy file, a constructor keyword, a checkpoint or the machine's layout is unusable."""
 
 
-class EngineGenerateError(RuntimeError):
+class EngineError(RuntimeError):
+    """Its text may quote any exception, and so the machine's paths or another request's words."""
+
+    summary = "a stage failed"
+    """What a stranger may be told. It never holds an exception's text."""
+
+    def summarised(self, summary: str) -> Self:
+        lacks_memory = _OUT_OF_MEMORY.search(str(self))
+        self.summary = f"{summary}: it ran out of memory" if lacks_memory else summary
+        return self
+
+
+class EngineGenerateError(EngineError):
     """A stage failed on a request. The engine stays usable."""
 
 
 class RequestTimeoutError(EngineGenerateError):
     """A request ran past its deadline. The engine stays usable."""
 
+    summary = "the request took too long"
 
-class EngineDeadError(RuntimeError):
+
+class EngineDeadError(EngineError):
     """A stage did not start or is gone, or the engine was closed."""
+
+    summary = "the engine is not running"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

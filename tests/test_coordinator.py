@@ -73,6 +73,23 @@ def test_a_retried_culprit_does_not_fail_its_stage_but_a_run_of_culprits_does():
             simulation.advance()
         states.append(simulation.coordinator._router.replicas[0].state)
     assert states == ["restarting"] * 3 + ["failed"]
+    with pytest.raises(EngineDeadError, match="keeps failing"):
+        simulation.coordinator.check_health()
+    simulation.submit([1], 12)
+    simulation.check()
+    assert len(errors(simulation)) == 4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_number_of_culprits_fails_the_requests_behind_them(seed):
+    simulation = Simulation(seed)
+    for first in [KILL] * 6 + [1] * 3:
+        simulation.submit([first, 2, 3], 12)
+    simulation.check()
+    assert [bool(reply.ticket.error) for reply in simulation.replies] == [True] * 6 + [False] * 3
+    assert {error.summary for error in errors(simulation)} == {
+        "stage 'writer' crashed or hung 3 times on this request"
+    }
 
 
 @pytest.mark.parametrize("victim", [THINKER, VOCODER])

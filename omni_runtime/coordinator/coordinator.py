@@ -146,9 +146,10 @@ class Coordinator:
                 raise TypeError(f"a stage sent {type(message).__name__} to the caller")
             elif (attempt := self._router.attempts.get(message.run)) is None:
                 continue
+            elif isinstance(message, Failure) and message.bad_input:
+                self._end(attempt.ticket, InputError(message.message))
             elif isinstance(message, Failure):
-                kind = InputError if message.bad_input else EngineGenerateError
-                self._end(attempt.ticket, kind(message.message))
+                self._router.on_error(attempt, message.message)
             elif isinstance(message, Lost) or _num_sent_before(message) > attempt.received:
                 self._router.on_loss(attempt)
             elif isinstance(message, Numbered) and message.number == attempt.received:
@@ -172,7 +173,7 @@ class Coordinator:
             self._end(ticket, error)
         except Exception as error:
             cause = f"stage {hop.stage_id} sent a chunk that cannot be read: {error!r}"
-            self._end(ticket, EngineGenerateError(cause))
+            self._router.on_error(attempt, cause)
         if not ticket.unfinished:
             self._end(ticket)
         elif unread_bytes > self._config.pipeline.max_unread_bytes:
@@ -218,7 +219,8 @@ class Coordinator:
     def _expire(self) -> None:
         now = time.perf_counter()
         for ticket in [t for t in self._with_deadline if now - t.began > t.timeout]:
-            self._end(ticket, RequestTimeoutError(f"it took more than {ticket.timeout:g} s"))
+            cause = f"it took more than {ticket.timeout:g} s"
+            self._end(ticket, RequestTimeoutError(cause).summarised(cause))
 
     def tick(self) -> None:
         self._do(self._tick)
@@ -260,6 +262,7 @@ class Coordinator:
             table.pop(ticket, None)
         if error is not None:
             ticket.error = type(error)(f"prompt {ticket.index}: {error}")
+            vars(ticket.error).update(vars(error))
         try:
             for stage_id in list(ticket.unfinished) if error is None else ():
                 ticket.deliver(stage_id, Chunk("", finish_reason="abort"))
@@ -275,7 +278,7 @@ class Coordinator:
 
     def check_health(self) -> None:
         self._require_open()
-        self._router.require_usable(self._router.by_stage)
+        self._router.check_health()
 
     def status(self) -> dict[str, Any]:
         self._require_open()
@@ -308,7 +311,8 @@ def _as_request_error(error: Exception) -> Exception:
         return InputError(str(error))
     if isinstance(error, EngineDeadError):
         return error
-    return EngineGenerateError(f"{type(error).__name__}: {error}")
+    cause = f"{type(error).__name__}: {error}"
+    return EngineGenerateError(cause).summarised("the prompt could not be prepared")
 
 
 def _seeded(sampling: list[SamplingParams]) -> list[SamplingParams]:

@@ -29,8 +29,9 @@ class Replica:
     restarts: int = -1
     cause_of_death: str = ""
     deaths: int = 0
-    """Since it last finished a request, or was calm for a minute. So are the strikes."""
+    """Since it last finished a request, or was calm for a minute. So are the next two."""
     strikes: int = 0
+    culprits: int = 0
     capacities: dict[int, int] = field(default_factory=dict)
     """How many requests a stage is given at a time, after it ran out of memory."""
     tickets: Counter["Ticket"] = field(default_factory=Counter)
@@ -45,11 +46,20 @@ class Replica:
     def state(self) -> str:
         if self.is_up:
             return "running"
-        return "failed" if self.strikes >= _FAILED_AT_STRIKES else "restarting"
+        strikes = self.strikes + _STRIKES_FOR_A_CULPRIT * self.culprits
+        return "failed" if strikes >= _FAILED_AT_STRIKES else "restarting"
+
+    @property
+    def cannot_run(self) -> bool:
+        """It keeps failing with no request to blame."""
+        return not self.is_up and self.strikes >= _FAILED_AT_STRIKES
 
     @property
     def stage_ids(self) -> list[int]:
         return [stage.stage_id for stage in self.plan.stages]
+
+    def name_of(self, stage_id: int) -> str:
+        return self.plan.stages[self.stage_ids.index(stage_id)].name
 
     def start(self, node_id: str) -> None:
         self.is_up, self.node_id, self._calm_ticks = True, node_id, 0
@@ -67,10 +77,11 @@ class Replica:
         return 0.0 if self.deaths == 1 else min(doubled, _LONGEST_PAUSE_S)
 
     def count_culprit(self) -> None:
-        self.strikes += _STRIKES_FOR_A_CULPRIT
+        self.culprits += 1
+        self.deaths = 0  # They are explained, so the other requests need not sit out long pauses.
 
     def forgive(self) -> None:
-        self.deaths = self.strikes = 0
+        self.deaths = self.strikes = self.culprits = 0
 
     def shrink(self, stage_id: int, batch_size: int) -> None:
         self.capacities[stage_id], self._calm_ticks = max(1, batch_size // 2), 0

@@ -38,10 +38,20 @@ class Router:
         self._is_settled = True
 
     def require_usable(self, stage_ids: Iterable[int]) -> None:
+        """A stage that others' requests keep crashing may well serve the next one."""
         for stage_id in stage_ids:
-            replicas = self.by_stage[stage_id]
+            if all(replica.cannot_run for replica in self.by_stage[stage_id]):
+                raise self._keeps_failing(stage_id)
+
+    def check_health(self) -> None:
+        for stage_id, replicas in self.by_stage.items():
             if all(replica.state == "failed" for replica in replicas):
-                raise EngineDeadError(f"{replicas[0].cause_of_death.rstrip('.')}; it keeps failing")
+                raise self._keeps_failing(stage_id)
+
+    def _keeps_failing(self, stage_id: int) -> EngineDeadError:
+        replica = self.by_stage[stage_id][0]
+        error = EngineDeadError(f"{replica.cause_of_death.rstrip('.')}; it keeps failing")
+        return error.summarised(f"stage '{replica.name_of(stage_id)}' keeps failing")
 
     def want(self, ticket: Ticket) -> None:
         """Its route is to be completed, at the end of the line."""
@@ -172,8 +182,12 @@ class Router:
         self.want(ticket)
         ticket.losses += 1
         if ticket.losses >= _LOSSES_TO_FAIL:
-            name = attempt.replica.plan.name
-            self._fail(ticket, EngineGenerateError(f"messages to or from '{name}' keep being lost"))
+            cause = f"messages to or from '{attempt.replica.plan.name}' keep being lost"
+            self._fail(ticket, EngineGenerateError(cause).summarised(cause))
+
+    def on_error(self, attempt: Attempt, cause: str) -> None:
+        summary = f"stage '{attempt.replica.name_of(attempt.hop.stage_id)}' failed on this request"
+        self._fail(attempt.ticket, EngineGenerateError(cause).summarised(summary))
 
     def on_death(self, replica: Replica) -> None:
         suspects = list(replica.tickets)
@@ -190,7 +204,8 @@ class Router:
         if count >= _LONE_CRASHES_TO_FAIL:
             replica.count_culprit()
             cause = f"it was alone in {count} crashes in a row: {replica.cause_of_death}"
-            self._fail(ticket, EngineGenerateError(cause))
+            summary = f"stage '{replica.plan.name}' crashed or hung {count} times on this request"
+            self._fail(ticket, EngineGenerateError(cause).summarised(summary))
 
     def on_crash(self, runs: list[int], cause: str, out_of_memory: bool) -> None:
         """A step raised. The process lives on, so one such error alone is proof enough."""
@@ -200,7 +215,7 @@ class Router:
         tickets = [attempt.ticket for attempt in attempts]
         replica, stage_id = attempts[0].replica, attempts[0].hop.stage_id
         if len(runs) == 1:
-            self._fail(tickets[0], EngineGenerateError(cause))
+            self.on_error(attempts[0], cause)
             return
         for ticket in tickets:
             # A suspect leaves the whole process, or it could not be tried there without the others.
