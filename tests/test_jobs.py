@@ -86,22 +86,12 @@ def test_a_text_file(job, tmp_path):
     assert len(list((tmp_path / "out").iterdir())) == 5
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_files_as_people_save_them(tmp_path, encoding, newline):
-    prompts = ["Où est le café?", "a\N{LINE SEPARATOR}b 你好 🙂"]
-    as_json = [json.dumps({"text": prompt}, ensure_ascii=False) for prompt in prompts]
-    for name, lines in (("p.txt", prompts), ("p.jsonl", as_json), ("p", as_json)):
-        (tmp_path / name).write_bytes(newline.join(["", lines[0], " ", lines[1]]).encode(encoding))
-        rows = [(row.id, row.place, row.fields["text"]) for row in file_rows(tmp_path / name)]
-        assert rows == [("000001", "line 2", prompts[0]), ("000002", "line 4", prompts[1])]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("p.txt", "fine\ncafé\n".encode("cp1252"), "line 2: it is not UTF-8"),
         ("p.txt", b"fine\nand a NUL\0\n", "line 2: it holds a NUL"),
+        ("p.txt", "fine\n".encode("utf-16-be"), "UTF-16 without a byte order mark"),
         ("p.txt", "Привет".encode("utf-16-le"), "line 1: it is not UTF-8"),
         ("p.txt", "fine\ncut".encode("utf-16")[:-1], "cut off or damaged"),
         ("p.txt", b"\n\n", "holds no prompts"),

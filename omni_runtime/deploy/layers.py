@@ -155,7 +155,7 @@ def _anchored(value: Any, folder: Path, key: object = None) -> Any:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        content = parse_yaml("".join(read_lines(path)))
+        content = parse_yaml("".join(read_lines(path, begins_with_ascii=True)))
     except InputError as error:
         raise ConfigError(str(error)) from error
     except (OSError, ValueError, yaml.YAMLError) as error:
