@@ -93,13 +93,7 @@ class OmniBase:
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace, **overrides: Any) -> Self:
         """Construct from the parsed flags that name a keyword. Other flags are the script's own."""
-        known = {*_constructor_keywords(), *_CLI_KEYS}
-        given = {
-            key: value
-            for key, value in vars(args).items()
-            if value is not None and (key in known or re.match(r"stage_\d+_", key))
-        }
-        return cls(**(given | overrides))
+        return cls(**(keywords_in(args) | overrides))
 
     @property
     def num_stages(self) -> int:
@@ -189,6 +183,15 @@ class OmniBase:
         self._coordinator.abort_ids(
             {request_ids} if isinstance(request_ids, str) else {*request_ids}
         )
+
+
+def keywords_in(args: argparse.Namespace) -> dict[str, Any]:
+    known = {*_constructor_keywords(), *_CLI_KEYS}
+    return {
+        key: value
+        for key, value in vars(args).items()
+        if value is not None and (key in known or re.match(r"stage_\d+_", key))
+    }
 
 
 def _close(coordinator: Coordinator, stats: StatsLog | None) -> None:
