@@ -24,6 +24,7 @@ PROMPT_FORMS = ("messages", "prompt", "prompt_token_ids", "speak", "transcribe")
 PROMPT_KEYS = (
     *PROMPT_FORMS,
     *("multi_modal_data", "mm_processor_kwargs", "modalities", "voice", "timeout", "language"),
+    "cache_salt",
 )
 _USUAL_OUTPUT = {"speak": ["audio"], "transcribe": ["text"]}
 _DETAILS = ("auto", "low", "high")
@@ -51,6 +52,8 @@ class Prompt:
     """Or "speak", whose reply is `text` itself, or "transcribe", of the one clip in `media`."""
     language: str | None = None
     """Of the clip to transcribe."""
+    cache_salt: str = ""
+    """Only prompts with the same one may share what a stage has cached of them."""
 
     def image_details(self) -> list[str]:
         """For each image, how closely to look: "auto", "low" or "high"."""
@@ -104,6 +107,7 @@ def parse_prompt(given: Any) -> ParsedPrompt:
         prompt = Prompt(text=_text(values["prompt"], "'prompt'"))
     else:
         prompt = Prompt(token_ids=_token_ids(values["prompt_token_ids"]))
+    prompt = replace(prompt, cache_salt=_text(values.get("cache_salt", ""), "'cache_salt'"))
     return ParsedPrompt(
         replace(prompt, media=media, processor_kwargs=_mapping(values, "mm_processor_kwargs")),
         parse_modalities(values.get("modalities", _USUAL_OUTPUT.get(prompt.task))),

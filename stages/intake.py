@@ -91,6 +91,7 @@ class Intake:
             banned_phrases=banned,
             closing_token_ids=self._family.text_end_token_ids,
             forced_ids=deque(request.forced_draws),
+            cache_salt=prompt.cache_salt,
         )
         self._family.attach(sequence, model_input, rows)
         self._engine.scheduler.prepare(sequence)
@@ -116,7 +117,7 @@ class Intake:
     def _prepare_item(self, kind: str, content: Any, prompt: Prompt) -> Entry:
         options = self._family.item_options(kind, prompt)
         make = partial(self._family.prepare_item, kind, content, options)
-        return self._cache.prepare(content_key(content, kind, options), make)
+        return self._cache.prepare(content_key(content, kind, options, prompt.cache_salt), make)
 
     def _assemble(self, prompt: Prompt, entries: dict[str, list[Entry]]) -> ModelInput:
         if len(prompt.text or "") > _MAX_CHARACTERS_PER_TOKEN * self._engine.max_model_len:
@@ -150,7 +151,8 @@ class Intake:
                     )
             return MediaItem(" ".join(filter(None, heard)), 0, [])
 
-        entry = self._cache.prepare(content_key(clip, "transcript", language), transcript)
+        salt = request.prompt and request.prompt.cache_salt
+        entry = self._cache.prepare(content_key(clip, "transcript", language, salt), transcript)
         self._cache.encode(entry, check_wanted)
         return entry.item.text
 

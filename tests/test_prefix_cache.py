@@ -22,6 +22,7 @@ from tiny_engine import (
 from omni_runtime import Omni, SamplingParams
 from omni_runtime.engine.sequence import CrossSpan
 from omni_runtime.stage import Prompt, Request
+from omni_stages.families.idefics3 import Idefics3
 from omni_stages.minicpmo.thinker import MiniCPMOThinker
 
 PROMPT = random_ids(22)
@@ -241,3 +242,15 @@ def test_hits_are_reported_and_a_different_picture_is_a_miss(tiny_vlm):
     tokens = {on: [output.outputs[0].token_ids for output in outputs[on]] for on in outputs}
     assert tokens[None] == tokens[False]
     assert tokens[None][0] != tokens[None][2]
+
+
+def test_prompts_with_different_salts_share_neither_pages_nor_encodings(tiny_vlm, monkeypatch):
+    prepared, real = [], Idefics3.prepare_item
+    monkeypatch.setattr(Idefics3, "prepare_item", lambda *a: prepared.append(1) or real(*a))
+    prompt = chat("Look at this picture:", media("image", np.zeros((32, 32, 3), np.uint8)))
+    hits, sampling = [], SamplingParams(max_tokens=1)
+    with Omni(str(tiny_vlm), executor="inline", output_modalities=["text"]) as omni:
+        for salt in ("a", "b", None, "a"):
+            (output,) = omni.generate(prompt | {"cache_salt": salt}, sampling, use_tqdm=False)
+            hits.append(output.num_cached_tokens > 0)
+    assert (hits, len(prepared)) == ([False, False, False, True], 3)

@@ -22,6 +22,8 @@ def page_keys(sequence: Sequence, count: int, page_size: int) -> list[bytes]:
 
 def _inputs(sequence: Sequence, start: int, end: int) -> Iterator[tuple[object, ...]]:
     """They must not tell a reply from a prompt, or the next turn would not find its pages."""
+    if start == 0:
+        yield "salt", sequence.cache_salt
     yield "tokens", sequence.token_ids[start:end]
     if sequence.positions is not None:
         yield "positions", sequence.three_axes(start, end)

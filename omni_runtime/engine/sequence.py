@@ -45,6 +45,8 @@ class Sequence:
     cross_spans: list[CrossSpan] = field(default_factory=list)
     forced_ids: deque[int] = field(default_factory=deque)
     """These are taken in place of the next draws, and computed as a prompt is."""
+    cache_salt: str = ""
+    """It shares pages only with sequences that have the same."""
 
     held: bool = field(default=False, init=False)
     """Its reader is behind. It is not run, and gives up its pages to any that need them."""
