@@ -86,7 +86,7 @@ class Transcriber:
         settings = self._model.generation_config
         known = settings.to_dict().get("lang_to_id") or ["<|en|>"]
         if language and f"<|{language.code}|>" not in known:
-            raise InputError(f"the asr_model '{self._name}' does not know {language.name}")
+            raise InputError(f"the asr_model does not know {language.name}")
         inputs = self._processor.feature_extractor(
             window, sampling_rate=_SAMPLE_RATE, return_tensors="pt"
         )

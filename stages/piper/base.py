@@ -96,6 +96,8 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
             try:
                 half = self._others.pop(request.voice, None) or self._load(request.voice)
             except ConfigError as error:
+                if request.voice in self._offered:  # No fault of the caller's.
+                    raise
                 raise InputError(str(error)) from error
             self._others[request.voice] = half
             if len(self._others) > _CACHED_VOICES:

@@ -123,7 +123,9 @@ class MiniCPMOToken2Wav(Stage):
         try:
             return self._primed_ahead(self._prompt(request.voice))
         except InputError as error:
-            raise InputError(f"voice: {error}") from error
+            # A voice on offer is no fault of the caller's, and the cause names our own files.
+            is_offered = isinstance(request.voice, str) and request.voice in self.voices()
+            raise (ConfigError if is_offered else InputError)(f"voice: {error}") from error
 
     def _prompt(self, voice: str | Audio) -> VoicePrompt:
         dummy = self.settings.load_format == "dummy"
