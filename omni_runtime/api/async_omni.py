@@ -36,6 +36,7 @@ class AsyncOmni(OmniBase):
         ticket = Ticket(request_id or new_request_id(0), 0, sink)
         try:
             self._coordinator.submit(ticket, parsed, sampling)
+            del prompt, parsed  # Their files are not needed once decoded, and a reply can be long.
             while (delta := await deltas.get()) is not None:
                 self._coordinator.on_read(ticket, delta)
                 yield delta

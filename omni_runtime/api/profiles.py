@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from ..coordinator import Coordinator
@@ -65,7 +66,9 @@ class Profiler:
 
     def _new_path(self, folder: Path, name: str) -> Path:
         path, number = folder / f"{self._prefix[:100]}_{name}.json", 1
-        while path.exists():
+        while True:
+            with suppress(FileExistsError):  # Another process may write to this folder too.
+                path.touch(exist_ok=False)
+                return path
             number += 1
             path = folder / f"{self._prefix[:100]}-{number}_{name}.json"
-        return path
