@@ -1,14 +1,28 @@
-"""Model files, from a folder or from the Hugging Face hub."""
+"""Model files, from a folder or from the Hugging Face hub, which is asked only for what is new."""
 
 import json
+import re
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .errors import ConfigError
+
+Agree = Callable[[str, str], str]
+"""Takes a key and a commit, and returns the first commit that any stage offered for that key."""
+
+_ANSWER_TIMEOUT_S = 15.0
+_PARALLEL_DOWNLOADS = 8
+_COMMIT = re.compile("[0-9a-f]{40}")
+# A model loads without these, but then stops or tokenises wrongly.
+_DECISIVE = ("generation_config.json", "tokenizer_config.json")
 
 
 class _Stopwatch:
@@ -34,33 +48,209 @@ def download_seconds() -> float:
     return _downloading.seconds()
 
 
-def model_folder(model: str, patterns: list[str]) -> Path:
-    """The folder of `model`, after downloading those of its files that match `patterns`."""
-    if Path(model).is_dir():
-        return Path(model)
-    from huggingface_hub import snapshot_download
+class Repository:
+    """A folder, or one commit of a hub repository: the one that the cache has for `revision`."""
+
+    def __init__(self, name: str, revision: str | None = None, agree: Agree | None = None) -> None:
+        self.name, self.is_folder = name, Path(name).is_dir()
+        self._revision, self._agree = revision or "main", agree or {}.setdefault
+        if self.is_folder and self._revision != "main":
+            raise ConfigError(f"'{name}' is a folder, so it has no revision; leave that key out")
+
+    def has(self, name: str) -> bool:
+        return (self._folder / name).is_file() or (not self.is_folder and name in self._names)
+
+    def is_at_hand(self, name: str) -> bool:
+        """Whether the file can be had without the hub."""
+        if self.is_folder:
+            return self.has(name)
+        return self._cached_commit() is not None and (self._folder / name).is_file()
+
+    def file(self, name: str) -> Path:
+        return self.folder_with([name]) / name
+
+    def folder_with(self, names: Iterable[str]) -> Path:
+        """The model's folder, once it holds all of these files."""
+        if missing := [name for name in names if not (self._folder / name).is_file()]:
+            if self.is_folder:
+                raise ConfigError(f"the folder '{self.name}' has no {missing[0]}")
+            self._download(self._folder.name, missing)
+        return self._folder
+
+    def folder(self, patterns: list[str]) -> Path:
+        """The model's folder, once it holds the files that match. A `*` stays in one directory."""
+        if self.is_folder:
+            return self._folder
+        return self.folder_with(
+            name
+            for name in self._names
+            if any(fnmatchcase(name, p) and name.count("/") == p.count("/") for p in patterns)
+        )
+
+    def item(self, names: list[str]) -> list[Path]:
+        """Files that belong together, in a collection whose items are independent.
+
+        Each item has its own commit, so one that was added to the collection later is found, and
+        those that were cached earlier are kept.
+        """
+        if self.is_folder or self._revision != "main":
+            return [self.folder_with(names) / name for name in names]
+        cached = sorted(self._snapshots.glob("*"), key=lambda path: -path.stat().st_mtime)
+        current = self._cached_commit()
+        cached.sort(key=lambda path: path.name != current)
+        whole = (path.name for path in cached if all((path / name).is_file() for name in names))
+        commit = next(whole, None) or self._hub_commit(self._revision)
+        self._download(commit, names)  # First, so that no commit is kept for a name that is wrong.
+        commit = self._agree(f"{self.name}/{names[0]}", commit)
+        self._download(commit, names)
+        self._cache_if_first(commit)
+        return [self._snapshots / commit / name for name in names]
+
+    @cached_property
+    def _snapshots(self) -> Path:
+        from huggingface_hub import constants
+        from huggingface_hub.file_download import repo_folder_name
+
+        try:
+            own = repo_folder_name(repo_id=self.name, repo_type="model")
+        except ValueError:
+            raise ConfigError(
+                f"'{self.name}' is not a folder, nor a hub id such as 'owner/name'"
+            ) from None
+        return Path(constants.HF_HUB_CACHE).expanduser().absolute() / own / "snapshots"
+
+    @property
+    def _ref(self) -> Path:
+        return self._snapshots.with_name("refs") / self._revision
+
+    def _cached_commit(self) -> str | None:
+        if _COMMIT.fullmatch(self._revision):
+            return self._revision
+        with suppress(OSError):
+            if _COMMIT.fullmatch(commit := self._ref.read_text("ascii").strip()):
+                return commit
+        return None
+
+    def _cache_if_first(self, commit: str) -> None:
+        if self._cached_commit() is None:
+            with suppress(OSError):  # A cache that is read-only may still hold the files.
+                self._ref.parent.mkdir(parents=True, exist_ok=True)
+                draft = self._snapshots.with_name(f"{uuid.uuid4().hex}.tmp")
+                draft.write_text(commit, "ascii")
+                draft.replace(self._ref)  # In one step, as other stages are reading it.
+
+    @cached_property
+    def _folder(self) -> Path:
+        if self.is_folder:
+            return Path(self.name)
+        commit = self._cached_commit() or self._hub_commit(self._revision)
+        commit = self._agree(f"{self.name}@{self._revision}", commit)
+        self._cache_if_first(commit)
+        return self._snapshots / commit
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """All the commit's files. Only this list tells one that it lacks from one not yet here."""
+        from huggingface_hub import HfApi, get_cached_repo_tree, snapshot_download
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        commit = self._folder.name
+        with suppress(CachedRepoTreeNotFoundError):
+            return [file.path for file in get_cached_repo_tree(self.name, revision=commit)]
+
+        def fetch_list() -> list[str]:
+            snapshot_download(  # It stores the list for the next start.
+                self.name, revision=commit, allow_patterns="config.json", tqdm_class=_slow_only()
+            )
+            return HfApi().list_repo_files(self.name, revision=commit)
+
+        try:
+            self._hub_commit(commit)
+            with self._hub_call():
+                return _in_time(fetch_list)
+        except ConfigError:
+            # transformers caches no list, but it does note each file that it did not find.
+            absent = self._snapshots.with_name(".no_exist") / commit
+            if not all((self._folder / n).is_file() or (absent / n).exists() for n in _DECISIVE):
+                raise
+            files = filter(Path.is_file, self._folder.rglob("*"))
+            return [path.relative_to(self._folder).as_posix() for path in files]
+
+    def _hub_commit(self, revision: str) -> str:
+        from huggingface_hub import HfApi
+
+        with self._hub_call():
+            info = HfApi().model_info(self.name, revision=revision, timeout=_ANSWER_TIMEOUT_S)
+            if not _COMMIT.fullmatch(commit := info.sha or ""):
+                raise ValueError("its answer names no commit")
+            return commit
+
+    def _download(self, commit: str, names: list[str]) -> None:
+        from huggingface_hub import hf_hub_download
+
+        def fetch(name: str) -> None:
+            hf_hub_download(self.name, name, revision=commit, tqdm_class=_slow_only())
+
+        if missing := [name for name in names if not (self._snapshots / commit / name).is_file()]:
+            self._hub_commit(commit)  # A download would try a silent hub for many minutes.
+            with self._hub_call(), ThreadPoolExecutor(_PARALLEL_DOWNLOADS, "download") as pool:
+                list(pool.map(fetch, missing))
+
+    @contextmanager
+    def _hub_call(self) -> Iterator[None]:
+        _downloading.seconds(entering=1)
+        try:
+            yield
+        except Exception as error:  # The hub's client, and those under it, raise unrelated types.
+            raise ConfigError(
+                f"'{self.name}' is not a folder, and could not be fetched from the hub: "
+                f"{self._explain(error)}"
+            ) from None  # The client's own error may quote the token.
+        finally:
+            _downloading.seconds(entering=-1)
+
+    def _explain(self, error: Exception) -> str:
+        from huggingface_hub.errors import RevisionNotFoundError
+
+        if any("Timeout" in kind.__name__ for kind in type(error).__mro__):
+            return (
+                "the hub does not answer, and the cache lacks some of the files. Check the "
+                "network and HF_ENDPOINT, or give a folder that holds the model"
+            )
+        if isinstance(error, RevisionNotFoundError):
+            if (cached := self._cached_commit()) in (None, self._revision):
+                return f"it has no revision '{self._revision}'"
+            return (
+                f"the cached commit {cached} is gone from it. To move to the newest, run "
+                f"`hf download {self.name} config.json --revision {self._revision}`"
+            )
+        return re.sub(r"Bearer .*", "Bearer ...", " ".join(str(error).split()))
+
+
+def _in_time(ask: Callable[[], list[str]]) -> list[str]:
+    """For a question that the hub's client cannot be given a time-out for."""
+    answer: Future[list[str]] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(ask())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, name="hub", daemon=True).start()
+    return answer.result(4 * _ANSWER_TIMEOUT_S)
+
+
+def _slow_only() -> Any:
     from huggingface_hub.utils import tqdm
 
     class SlowOnlyBar(tqdm):
-        """Shows a real download, and stays silent when the files are already here."""
+        """Shows a long download, and stays silent for the small files."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 3, "mininterval": 3})
 
-    with _hub_call(model):
-        return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=SlowOnlyBar))
-
-
-def model_file(model: str, name: str) -> Path:
-    """One file of `model`."""
-    if Path(model).is_dir():
-        if not (Path(model) / name).is_file():
-            raise ConfigError(f"the folder '{model}' has no {name}")
-        return Path(model) / name
-    from huggingface_hub import hf_hub_download
-
-    with _hub_call(model):
-        return Path(hf_hub_download(model, name))
+    return SlowOnlyBar
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -72,19 +262,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a JSON object, not {type(content).__name__}")
     return content
-
-
-@contextmanager
-def _hub_call(model: str) -> Iterator[None]:
-    from huggingface_hub.errors import EntryNotFoundError
-
-    _downloading.seconds(entering=1)
-    try:
-        yield
-    except (OSError, ValueError, EntryNotFoundError) as error:
-        cause = " ".join(str(error).split())
-        raise ConfigError(
-            f"'{model}' is not a folder, and could not be fetched from the hub: {cause}"
-        ) from error
-    finally:
-        _downloading.seconds(entering=-1)

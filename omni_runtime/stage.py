@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from .errors import ConfigError, InputError
+from .hub import Agree, Repository
 from .media import Audio
 from .prompts import Prompt
 from .sampling_params import SamplingParams, derive_seed
@@ -117,6 +119,17 @@ class StageContext:
     """Enter it while `prepare` waits for a lock, so that other threads get this one's cores."""
     note: Callable[[str, str], None] = lambda request_id, activity: None
     """Say what the current step does for a request, such as "prefill", for the timeline."""
+    revision: str | None = None
+    """The branch, tag or commit of `model` that the user named."""
+    agree_on_commit: Agree = field(default_factory=lambda: {}.setdefault)
+    """Shared by all of an engine's stages, replicas and restarts."""
+
+    @cached_property
+    def repository(self) -> Repository:
+        """The files of `model`, from the same commit as for every other stage."""
+        if self.model is None:
+            raise ConfigError("it has no 'model'")
+        return Repository(self.model, self.revision, self.agree_on_commit)
 
 
 class Stage(ABC):

@@ -10,7 +10,7 @@ from omni_runtime.engine.checkpoint import open_weights
 from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
-from omni_runtime.hub import model_file, model_folder, read_json
+from omni_runtime.hub import Repository, read_json
 from omni_runtime.stage import (
     Chunk,
     ConfigError,
@@ -27,7 +27,7 @@ from .intake import Intake
 from .media_cache import MediaCache
 from .prompt_reader import PromptReader
 from .reply import Reply
-from .whisper import Transcriber
+from .whisper import DEFAULT_MODEL, Transcriber
 
 _CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
@@ -36,7 +36,7 @@ class ThinkerSettings(EngineSettings):
     enable_prefix_caching: bool = True
     mm_processor_kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     media_cache_bytes: NonNegativeInt = 256_000_000
-    asr_model: str = "openai/whisper-base"
+    asr_model: str = DEFAULT_MODEL
     asr_language: str | None = None
     audio_template: str = 'Audio transcript: "{transcript}"\n'
 
@@ -55,11 +55,10 @@ class Thinker(Stage):
 
     def __init__(self, settings: ThinkerSettings, context: StageContext) -> None:
         super().__init__(settings, context)
-        if context.model is None:
-            raise ConfigError("it has no 'model'")
         quieten_transformers()
         device = torch.device(context.device)
-        self._family = self.load_family(context.model, device)
+        transcriber = Transcriber(settings.asr_model, settings.asr_language, context)
+        self._family = self.load_family(context.repository, device)
         self._family.tokenizer.no_truncation()
         self._family.tokenizer.no_padding()
         self._engine = Engine(self._family.decoder, settings, context.gpu_memory_utilization)
@@ -67,7 +66,7 @@ class Thinker(Stage):
             self._family,
             self._engine,
             PromptReader(self._family, settings.audio_template),
-            Transcriber(settings.asr_model, settings.asr_language, device),
+            transcriber,
             MediaCache(settings.media_cache_bytes, context),
         )
         # The bundled file serves every family, and sets this key for those that have it.
@@ -84,9 +83,9 @@ class Thinker(Stage):
         except InputError as error:  # It is the deploy file's defaults that are at fault.
             raise ConfigError(str(error)) from error
 
-    def load_family(self, model: str, device: torch.device) -> Family:
-        family_class = find_family(read_json(model_file(model, "config.json")))
-        folder = model_folder(model, [*_CONFIG_FILES, *family_class.files])
+    def load_family(self, model: Repository, device: torch.device) -> Family:
+        family_class = find_family(read_json(model.file("config.json")))
+        folder = model.folder([*_CONFIG_FILES, *family_class.files])
         load_format, quantization = self.settings.load_format, self.settings.quantization
         weights = open_weights(
             model, load_format, family_class.prefixes, family_class.renames, quantization

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from omni_runtime.hub import model_folder
+from omni_runtime.engine.checkpoint import shard_names
+from omni_runtime.hub import Repository, read_json
 from omni_runtime.media import Audio
-from omni_runtime.stage import InputError
+from omni_runtime.stage import ConfigError, InputError, StageContext
+
+DEFAULT_MODEL = "openai/whisper-base"
 
 _SAMPLE_RATE = 16_000
 _WINDOW_SAMPLES = 30 * _SAMPLE_RATE
@@ -19,6 +23,10 @@ _NO_SPEECH_ABOVE = 0.7
 _QUIET_RMS = 0.002  # -54 dB
 _KEPT_QUIET_FRAMES = 5
 _STEADY_FRAMES, _STEADY_RATIO = 9, 1.25
+_PROCESSOR_FILES = (
+    ("preprocessor_config.json", "processor_config.json"),
+    ("tokenizer.json", "vocab.json"),
+)
 
 
 def without_silence(samples: np.ndarray) -> np.ndarray:
@@ -64,17 +72,65 @@ def find_language(given: str) -> Language:
     return Language(code, LANGUAGES[code].title())
 
 
-class Transcriber:
-    """Loads on first use. Not for several threads at once."""
+def _language_setting(given: str) -> Language:
+    """Also by its English name or its token, as transformers takes it."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-    def __init__(self, model: str, language: str | None, device: torch.device) -> None:
-        self._name, self._language, self._device = model, language, device
+    try:
+        return find_language(TO_LANGUAGE_CODE.get(given.lower(), given.strip("<|>")))
+    except InputError as error:
+        raise ConfigError(f"asr_language: {error}") from None
+
+
+def _knows(generation_config: dict[str, Any], language: Language) -> bool:
+    return f"<|{language.code}|>" in (generation_config.get("lang_to_id") or ["<|en|>"])
+
+
+def _check_checkpoint(model: Repository) -> None:
+    """From its configs and the names of its files, so no weights are fetched."""
+    if (kind := read_json(model.file("config.json")).get("model_type")) != "whisper":
+        raise ConfigError(f"'{model.name}' has the model_type {kind!r}")
+    shard_names(model)
+    for either in _PROCESSOR_FILES:
+        if not any(map(model.has, either)):
+            raise ConfigError(f"'{model.name}' has no {either[0]}")
+    if "no_timestamps_token_id" not in read_json(model.file("generation_config.json")):
+        raise ConfigError(f"the generation_config.json of '{model.name}' lacks Whisper's tokens")
+
+
+class Transcriber:
+    """Checks its settings at once, and loads on first use. Not for several threads at once."""
+
+    def __init__(self, model: str, language: str | None, context: StageContext) -> None:
+        self._name, self._device = model, torch.device(context.device)
+        self._open = partial(Repository, model, agree=context.agree_on_commit)
+        self._language = _language_setting(language) if language else None
         self._model: Any = None
+        repository = self._open()
+        if model != DEFAULT_MODEL:  # So a program that sends no sound needs no hub for Whisper.
+            try:
+                _check_checkpoint(repository)
+            except ConfigError as error:
+                raise ConfigError(
+                    f"asr_model must be a Whisper checkpoint in transformers' format, such as "
+                    f"'{DEFAULT_MODEL}', but {error}"
+                ) from error
+        if (
+            self._language
+            and repository.is_at_hand("generation_config.json")
+            and not _knows(read_json(repository.file("generation_config.json")), self._language)
+        ):
+            raise ConfigError(
+                f"asr_language: the asr_model '{model}' does not know {self._language.name}; "
+                "choose another model or language"
+            )
 
     def _load(self) -> None:
         from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-        folder = model_folder(self._name, ["*.json", "*.txt", "model*.safetensors"])
+        repository = self._open()
+        repository.folder(["*.json", "*.txt"])
+        folder = repository.folder_with(shard_names(repository))
         self._processor = WhisperProcessor.from_pretrained(folder)
         model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
         self._model = model.to(self._device)
@@ -84,8 +140,8 @@ class Transcriber:
         if self._model is None:
             self._load()
         settings = self._model.generation_config
-        known = settings.to_dict().get("lang_to_id") or ["<|en|>"]
-        if language and f"<|{language.code}|>" not in known:
+        language = language or self._language
+        if language and not _knows(settings.to_dict(), language):
             raise InputError(f"the asr_model does not know {language.name}")
         inputs = self._processor.feature_extractor(
             window, sampling_rate=_SAMPLE_RATE, return_tensors="pt"
@@ -97,7 +153,7 @@ class Transcriber:
         if first.softmax(0)[settings.no_timestamps_token_id - 1] > _NO_SPEECH_ABOVE:
             return ""
         multilingual = settings.to_dict().get("is_multilingual")
-        code = language.code if language else self._language
+        code = language.code if language else None
         options = {"task": "transcribe", "language": code} if multilingual else {}
         token_ids = self._model.generate(encoder_outputs=encoded, **options)
         return self._processor.batch_decode(token_ids, skip_special_tokens=True)[0].strip()

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import tiny_models
 import torch
+from stand_in_hub import StandInHub
 from tiny_minicpmo import write_minicpmo
 
 # Some tests import ONNX Runtime themselves, ahead of the stages that would set this.
@@ -71,6 +72,14 @@ def real_media():
 @pytest.fixture(scope="session")
 def tiny_minicpmo(tmp_path_factory):
     return write_minicpmo(tmp_path_factory.mktemp("minicpmo"))
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """An empty hub on loopback and an empty cache, for this process and those that it starts."""
+    with StandInHub(tmp_path_factory.mktemp("cache")) as hub:
+        hub.take_over(monkeypatch)
+        yield hub
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from omni_runtime.engine.decoder import Decoder
 from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
+from omni_runtime.hub import Repository
 from omni_stages.families.text_config import decoder_config
 
 CPU = torch.device("cpu")
@@ -48,7 +49,9 @@ def make_config(family, **options):
 
 def load(folder, config, dtype=torch.float32, device=CPU):
     head = None if config.tie_word_embeddings else "lm_head.weight"
-    return Decoder(decoder_config(config), Checkpoint(str(folder)), dtype, device, head=head)
+    return Decoder(
+        decoder_config(config), Checkpoint(Repository(str(folder))), dtype, device, head=head
+    )
 
 
 def build(folder, family, options):
@@ -257,7 +260,7 @@ def test_a_missing_or_misshapen_tensor_is_named(llama, folder, tmp_path):
 
 def test_auto_dtype_is_float32_on_a_cpu_where_it_fits(tmp_path, monkeypatch):
     save_file({"w": torch.zeros(1000, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
-    checkpoint = Checkpoint(str(tmp_path))
+    checkpoint = Checkpoint(Repository(str(tmp_path)))
     assert checkpoint.choose_dtype("auto", CPU, 1000) == torch.float32
     assert checkpoint.choose_dtype("auto", torch.device("cuda"), 1000) == torch.bfloat16
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 3000}))

@@ -198,7 +198,7 @@ def test_slow_voices_do_not_hold_up_the_default_one(tiny_minicpmo, monkeypatch):
 
 
 def test_the_hub_id_picks_its_file_without_a_download(monkeypatch):
-    monkeypatch.delattr("omni_runtime.deploy.layers.model_file")
+    monkeypatch.delattr("omni_runtime.deploy.layers.Repository")
     config = load_deploy_config(None, {"model": "openbmb/MiniCPM-o-4_5", "load_format": "dummy"})
     assert config.path.resolve() == ROOT / "deploy_configs/minicpmo_4_5.yaml"
     assert [stage.settings["cpu"]["load_format"] for stage in config.stages] == ["dummy"] * 3

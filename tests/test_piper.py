@@ -11,6 +11,7 @@ from helpers import run_stage
 from piper import PiperVoice, SynthesisConfig
 
 from omni_runtime import playback
+from omni_runtime.hub import Repository
 from omni_runtime.stage import Chunk, InputError, Request, SamplingParams, StageContext
 from omni_stages.piper import PiperTalker, PiperVocoder
 from omni_stages.piper.voices import find_voice
@@ -54,7 +55,7 @@ def speak(stages, requests, characters_per_chunk=1000):
 
 def check_against_the_whole_graph(voice):
     (chunks,) = speak(make_stages(voice, cores=2, **NO_NOISE), [(TEXT, 0, None)], 3)
-    piper = PiperVoice.load(find_voice(str(voice), REPOSITORY).graph)
+    piper = PiperVoice.load(find_voice(str(voice), Repository(REPOSITORY)).graph)
     options = SynthesisConfig(normalize_audio=False, **NO_NOISE)
     pieces = Segmenter(first_words=4).feed(TEXT, last=True)
     whole = [

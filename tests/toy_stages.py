@@ -6,7 +6,6 @@ import signal
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
@@ -42,9 +41,8 @@ class Toy(Stage):
         while settings.loading_until and not Path(settings.loading_until).exists():
             time.sleep(0.01)
         if settings.download_seconds:
-            slow = lambda *_, **__: time.sleep(settings.download_seconds) or "."  # noqa: E731
-            with mock.patch("huggingface_hub.hf_hub_download", slow):
-                hub.model_file("some/model", "weights")
+            with hub.Repository("some/model")._hub_call():
+                time.sleep(settings.download_seconds)
         if settings.load_error:
             raise RuntimeError(settings.load_error)
         if settings.broken_while and Path(settings.broken_while).exists():

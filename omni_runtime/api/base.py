@@ -37,6 +37,7 @@ class OmniBase:
         self,
         model: str | os.PathLike[str] | None = None,
         *,
+        revision: str | None = None,
         deploy_config: str | os.PathLike[str] | None = None,
         executor: str = "ray",
         ray_address: str | None = None,
@@ -63,7 +64,9 @@ class OmniBase:
         if ray_address and executor != "ray":
             raise ConfigError(f"ray_address needs executor='ray', not '{executor}'")
         self._config = config = load_deploy_config(
-            deploy_config, overrides | {"model": model}, _constructor_keywords()
+            deploy_config,
+            overrides | {"model": model, "revision": revision},
+            _constructor_keywords(),
         )
         try:
             self._modalities = parse_modalities(output_modalities) or config.output_types

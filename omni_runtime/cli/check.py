@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = load_deploy_config(args.file, {"model": args.model} | dict(args.set))
+    keywords = {"model": args.model, "revision": args.revision} | dict(args.set)
+    config = load_deploy_config(args.file, keywords)
     num_gpus = InlineHost().count_gpus() if args.num_gpus is None else args.num_gpus
     if num_gpus < 0:
         raise ConfigError("--num-gpus cannot be negative")
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
             f"{share:.0%}" if (share := plan.memory_shares.get(stage.stage_id)) else "-",
             stage.final_output_type or "-",
             stage.class_path,
-            stage.model or "-",
+            f"{stage.model}@{stage.revision}" if stage.revision else stage.model or "-",
         )
         for process, plan in enumerate(plan_workers(config, config.stages, num_gpus))
         for stage in plan.stages

@@ -33,6 +33,9 @@ def _override(text: str) -> tuple[str, Any]:
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="hub id or folder (default: the deploy file's)")
     parser.add_argument(
+        "--revision", help="the model's branch, tag or commit (default: main, as it is cached)"
+    )
+    parser.add_argument(
         "--set",
         type=_override,
         action="append",

@@ -12,7 +12,7 @@ import yaml
 import omni_deploy_configs
 
 from ..errors import ConfigError, InputError, suggest
-from ..hub import model_file, read_json
+from ..hub import Repository, read_json
 from ..text_files import read_lines
 from .schema import PLATFORMS
 from .yaml_text import describe, parse_yaml
@@ -39,7 +39,9 @@ class Layer:
         return f"{self.file}{platform}" + ("" if stage_id is None else f", stage {stage_id}")
 
 
-def find_deploy_file(given: str | os.PathLike[str] | None, model: str | None) -> Path:
+def find_deploy_file(
+    given: str | os.PathLike[str] | None, model: str | None, revision: str | None
+) -> Path:
     """A path or a bundled file's name; with neither, the bundled file for the model's type."""
     if given is not None:
         return _locate(os.fspath(given), Path.cwd())
@@ -51,7 +53,7 @@ def find_deploy_file(given: str | os.PathLike[str] | None, model: str | None) ->
     for path, keys in choosable.items():
         if keys.get("model") == model:  # Known without a download, which dummy weights rely on.
             return path
-    config_file = model_file(model, "config.json")
+    config_file = Repository(model, revision).file("config.json")
     config = read_json(config_file)
     if advice := omni_deploy_configs.refusal(config):
         raise ConfigError(f"'{model}': {advice}")

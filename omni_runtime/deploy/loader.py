@@ -11,6 +11,7 @@ from ..engine.settings import EngineSettings
 from ..errors import ConfigError, first_problem, suggest, valid_keys
 from ..sampling_params import SamplingParams
 from .layers import FILE_ONLY_KEYS, Layer, file_layers, find_deploy_file, keyword_layer
+from .models import model_of, revision_of
 from .schema import PLATFORMS, DeployConfig, PipelineKeys, StageConfig, StageKeys, import_stage
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -75,7 +76,8 @@ def load_deploy_config(
     model = overrides.top.get("model")
     if isinstance(model, str) and Path(model).is_dir():
         overrides.top["model"] = model = str(Path(model).resolve())
-    path = find_deploy_file(deploy_config, model)
+    revision = overrides.stages.get(0, {}).get("revision", overrides.top.get("revision"))
+    path = find_deploy_file(deploy_config, model, None if revision is None else str(revision))
     layers = [*file_layers(path), overrides]
 
     top = _Values(str(path))
@@ -84,7 +86,7 @@ def load_deploy_config(
             top.set(key, layer.top[key], layer.where())
     pipeline = top.validate(PipelineKeys)
 
-    stages = [_resolve_stage(stage_id, layers, pipeline) for stage_id in _stage_ids(path, layers)]
+    stages = [_resolve_stage(stage_id, layers) for stage_id in _stage_ids(path, layers)]
     _check_top_keys(layers, stages, other_keywords)
     config = DeployConfig(path, pipeline, stages)
     _check_graph(config)
@@ -111,15 +113,17 @@ def _stage_ids(path: Path, layers: list[Layer]) -> list[int]:
     return ids
 
 
-def _resolve_stage(stage_id: int, layers: list[Layer], pipeline: PipelineKeys) -> StageConfig:
+def _resolve_stage(stage_id: int, layers: list[Layer]) -> StageConfig:
     declaring = next(layer for layer in layers if stage_id in layer.stages)
     common = _Values(declaring.where(stage_id))
-    common.values = {"stage_id": stage_id, "name": f"stage{stage_id}", "model": pipeline.model}
+    common.values = {"stage_id": stage_id, "name": f"stage{stage_id}"}
     if stage_id:
         common.values["input"] = stage_id - 1
     _apply(common, stage_id, layers, _STAGE_KEYS, _SHAREABLE_STAGE_KEYS, None)
-    if stage_id == 0 and "model" in layers[-1].top and "model" not in layers[-1].stages.get(0, {}):
-        common.values["model"] = pipeline.model  # The caller's `model` beats a file's for stage 0.
+    common.values |= {
+        "model": model_of(stage_id, layers),
+        "revision": revision_of(stage_id, layers),
+    }
     if "class" not in common.values:
         _check_stage_keys(stage_id, [declaring], set(), only_near="class")
     keys = common.validate(StageKeys)

@@ -7,7 +7,15 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+)
 
 from ..errors import ConfigError, suggest
 from ..media.settings import ItemLimits, MediaReading
@@ -19,6 +27,15 @@ PLATFORMS = ("cpu", "cuda")
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
+def _revision_text(value: Any) -> Any:
+    if isinstance(value, float):  # YAML has already made 1.1 of the tag 1.10.
+        raise ValueError(f"it reads as the number {value}; put it in quotes")
+    return str(value) if type(value) is int else value
+
+
+_Revision = Annotated[str | None, BeforeValidator(_revision_text)]
+
+
 class _Keys(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -26,6 +43,7 @@ class _Keys(BaseModel):
 class PipelineKeys(_Keys):
     version: Literal[1] = 1
     model: str | None = None
+    revision: _Revision = None
     model_types: list[str] = []
     async_chunk: bool = True
     shm_threshold_bytes: NonNegativeInt = 65536
@@ -41,6 +59,7 @@ class StageKeys(_Keys):
     name: str = Field(pattern=r"^[\w.-]+$")
     class_path: str = Field(alias="class")
     model: str | None = None
+    revision: _Revision = None
     input: NonNegativeInt | None = None
     final_output_type: Literal["text", "audio"] | None = None
     devices: Literal["auto", "cpu"] | list[NonNegativeInt] = "auto"

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ..errors import ConfigError
-from ..hub import model_folder, read_json
+from ..hub import Repository, read_json
 from .weights import RandomWeights, Weights, check_shape
 
 _INDEX, _ONLY_SHARD = "model.safetensors.index.json", "model.safetensors"
@@ -24,7 +24,7 @@ Renames = Sequence[tuple[str, str]]
 
 
 def open_weights(
-    model: str,
+    model: Repository,
     load_format: str,
     prefixes: tuple[str, ...] = ("",),
     renames: Renames = (),
@@ -35,17 +35,26 @@ def open_weights(
     return weights
 
 
+def shard_names(model: Repository, prefixes: tuple[str, ...] = ("",)) -> list[str]:
+    """The files with a tensor under `prefixes`. A repository may hold other copies of them too."""
+    if model.has(_INDEX):
+        places = read_json(model.file(_INDEX)).get("weight_map", {})
+        return sorted({shard for name, shard in places.items() if name.startswith(prefixes)})
+    if not model.has(_ONLY_SHARD):
+        raise ConfigError(
+            f"cannot read the weights of '{model.name}': it has no {_ONLY_SHARD} and no {_INDEX}"
+        )
+    return [_ONLY_SHARD]
+
+
 class Checkpoint(Weights):
     """The tensors under `prefixes`. Only the shards that hold one are downloaded and opened."""
 
     def __init__(
-        self, model: str, prefixes: tuple[str, ...] = ("",), renames: Renames = ()
+        self, model: Repository, prefixes: tuple[str, ...] = ("",), renames: Renames = ()
     ) -> None:
-        self._folder, shards = model_folder(model, [_INDEX, _ONLY_SHARD]), [_ONLY_SHARD]
-        if (self._folder / _INDEX).exists():
-            places = read_json(self._folder / _INDEX).get("weight_map", {})
-            shards = sorted({shard for name, shard in places.items() if name.startswith(prefixes)})
-            self._folder = model_folder(model, [_INDEX, *shards])
+        shards = shard_names(model, prefixes)
+        self._folder = model.folder_with(shards)
         self._places: dict[str, tuple[Path, str]] = {}
         sizes: Counter[torch.dtype] = Counter()
         for path in (self._folder / shard for shard in shards):

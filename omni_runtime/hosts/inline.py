@@ -34,9 +34,12 @@ class InlineHost(Host):
             return 0, 0
 
         board, earlier_downloads = CoreBoard(bytearray(1), 0), download_seconds()
+        commits: dict[str, str] = {}
         for plan in plans:
             async_chunk, card = config.pipeline.async_chunk, f"cuda:{plan.gpu}"
-            worker = Worker(plan, board, send, async_chunk, card, is_replaceable=False)
+            worker = Worker(
+                plan, board, send, async_chunk, card, commits.setdefault, is_replaceable=False
+            )
             self._workers.append((plan, worker))
             self._by_address |= dict.fromkeys(addresses_of(plan), worker)
         clock.wait(

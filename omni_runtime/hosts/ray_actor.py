@@ -2,11 +2,13 @@
 
 import os
 import sys
+import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import ray
+from ray.experimental import internal_kv
 
 from .. import hub
 from ..deploy.placement import WorkerPlan
@@ -45,9 +47,29 @@ def send_to_actor(actor: Any, stage_id: int, messages: list[Message], parcel: Pa
     actor.deliver.remote(stage_id, runs, parcel[0], *parcel[1])
 
 
+class SharedCommits:
+    """The commit of each model that an engine runs, kept by Ray where every node can see it."""
+
+    def __init__(self) -> None:
+        self._prefix = f"omni-runtime-commits/{uuid.uuid4().hex}/"
+
+    def agree(self, key: str, commit: str) -> str:
+        internal_kv._internal_kv_put(self._prefix + key, commit, overwrite=False)
+        return internal_kv._internal_kv_get(self._prefix + key).decode()
+
+    def forget(self) -> None:
+        if ray.is_initialized():
+            internal_kv._internal_kv_del(self._prefix, del_by_prefix=True)
+
+
 class StageActor:
     def __init__(
-        self, plan: WorkerPlan, pipeline: PipelineKeys, board: tuple[str, int, int], path: list[str]
+        self,
+        plan: WorkerPlan,
+        pipeline: PipelineKeys,
+        board: tuple[str, int, int],
+        path: list[str],
+        commits: SharedCommits,
     ) -> None:
         """`board` is the core board's name, this worker's slot and the number of slots."""
         if plan.gpu is None:  # Ray leaves every card visible to an actor that asks for none.
@@ -55,7 +77,7 @@ class StageActor:
         for stage in plan.stages:
             os.environ.update({name: str(value) for name, value in stage.env.items()})
         sys.path += [folder for folder in path if folder not in sys.path]
-        self._plan, self._pipeline = plan, pipeline
+        self._plan, self._pipeline, self._commits = plan, pipeline, commits
         name, slot, slots = board
         # In Ray's folder, which each machine has, so that a restarted worker finds it too.
         folder = Path(ray._private.worker.global_worker.node.get_session_dir_path())
@@ -71,6 +93,7 @@ class StageActor:
             self._send,
             self._pipeline.async_chunk,
             "cuda:0",
+            self._commits.agree,
             is_replaceable=True,
         )
         self._worker.wait_until_loaded()

@@ -17,7 +17,7 @@ from ..errors import EngineDeadError
 from .base import Host, Listener, StartClock, addresses_of
 from .messages import Address, Message
 from .profiling import Recording
-from .ray_actor import CONCURRENCY_GROUPS, StageActor, make_parcel, send_to_actor
+from .ray_actor import CONCURRENCY_GROUPS, SharedCommits, StageActor, make_parcel, send_to_actor
 from .ray_placement import actor_options
 from .ray_start import ray_session
 from .ray_supervisor import ANSWER_TIMEOUT_S, Supervisor, download_seconds, require_ray
@@ -44,9 +44,11 @@ class RayHost(Host):
         board = f"omni-runtime-cores-{uuid.uuid4().hex}"
         path = [str(Path(folder).absolute()) for folder in sys.path]
         options = actor_options(plans, self._cleanup, clock)
+        commits = SharedCommits()
+        self._cleanup.callback(commits.forget)
         self._cleanup.callback(self._stop_workers)
         for slot, plan in enumerate(plans):
-            arguments = (plan, config.pipeline, (board, slot, len(plans)), path)
+            arguments = (plan, config.pipeline, (board, slot, len(plans)), path, commits)
             make_actor = partial(actor_class.options(**options[slot]).remote, *arguments)
             self._workers.append(Supervisor(plan, make_actor))
             self._by_address |= dict.fromkeys(addresses_of(plan), self._workers[-1])

@@ -11,6 +11,7 @@ from typing import Any
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import StageConfig, import_stage
 from ..errors import ConfigError, EngineDeadError
+from ..hub import Agree
 from ..stage import Stage, StageContext
 from . import profiling
 from .cores import CoreBoard
@@ -34,8 +35,10 @@ class Worker:
         send: Send,
         async_chunk: bool,
         card: str,
+        agree_on_commit: Agree,
         is_replaceable: bool,
     ) -> None:
+        self._agree_on_commit = agree_on_commit
         self._plan, self._board, self._send, self._card = plan, board, send, card
         self._edges: dict[int, dict[Address, dict[str, float]]] = {
             s.stage_id: {} for s in plan.stages
@@ -61,6 +64,8 @@ class Worker:
             share_cores=partial(self._board.claim, config.max_threads),
             idle=self._board.idle,
             note=self._runners[config.stage_id].recorder.note,
+            revision=config.revision,
+            agree_on_commit=self._agree_on_commit,
         )
         stage_class = import_stage(config.class_path)
         settings = stage_class.Settings(**config.settings["cuda" if share else "cpu"])

@@ -6,23 +6,20 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from omni_runtime.errors import first_problem
-from omni_runtime.hub import model_folder, read_json
-from omni_runtime.stage import ConfigError, StageContext
+from omni_runtime.hub import Repository, read_json
+from omni_runtime.stage import ConfigError
 
 # With dummy weights and a hub id, nothing is downloaded: this folder stands in, and has no files.
 _NO_FILES = Path(__file__)
 
 
-def own_files(context: StageContext, load_format: str, names: list[str]) -> Path:
+def own_files(model: Repository, load_format: str, names: list[str]) -> Path:
     """The model's folder, once it has those of `names` that exist."""
-    if context.model is None:
-        raise ConfigError("it has no 'model'")
-    if load_format == "dummy" and not Path(context.model).is_dir():
+    if load_format == "dummy" and not model.is_folder:
         return _NO_FILES
-    folder = model_folder(context.model, names)
-    if load_format != "dummy" and not (folder / names[0]).is_file():
-        raise ConfigError(f"'{context.model}' has no {names[0]}")
-    return folder
+    if load_format != "dummy" and not model.has(names[0]):
+        raise ConfigError(f"'{model.name}' has no {names[0]}")
+    return model.folder(names)
 
 
 class Keys(BaseModel):

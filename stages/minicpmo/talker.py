@@ -66,14 +66,14 @@ class MiniCPMOTalker(Stage):
 
     def __init__(self, settings: TalkerSettings, context: StageContext) -> None:
         super().__init__(settings, context)
-        folder = own_files(context, settings.load_format, ["config.json"])
+        folder = own_files(context.repository, settings.load_format, ["config.json"])
         config = ModelConfig.read(folder / "config.json")
         attention = config.tts_config.attention_type
         if settings.interleaved and attention not in _ATTENTION_TYPES:
             raise ConfigError(f"interleaved speech does not support attention_type '{attention}'")
         self._slides = attention == "sliding_recompute"
         weights = open_weights(
-            context.model or "", settings.load_format, ("tts.",), quantization=settings.quantization
+            context.repository, settings.load_format, ("tts.",), quantization=settings.quantization
         )
         self.model = TalkerModel(config, weights, settings.dtype, torch.device(context.device))
         self._engine = Engine(

@@ -3,6 +3,7 @@
 import torch
 
 from omni_runtime.engine.checkpoint import open_weights
+from omni_runtime.hub import Repository
 
 from ..family import Family
 from ..thinker import Thinker
@@ -20,10 +21,10 @@ _PREFIXES = ("llm.", "vpm.", "resampler.", "apm.", "audio_projection_layer.")
 
 
 class MiniCPMOThinker(Thinker):
-    def load_family(self, model: str, device: torch.device) -> Family:
+    def load_family(self, model: Repository, device: torch.device) -> Family:
         from .family import MiniCPMO  # Checking a deploy file need not import the encoders.
 
-        folder = own_files(self.context, self.settings.load_format, _FILES)
+        folder = own_files(model, self.settings.load_format, _FILES)
         weights = open_weights(
             model, self.settings.load_format, _PREFIXES, quantization=self.settings.quantization
         )

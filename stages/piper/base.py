@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from omni_runtime.hub import Repository
 from omni_runtime.playback import Playback
 from omni_runtime.stage import (
     Chunk,
@@ -58,6 +59,9 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         super().__init__(settings, context)
         self.speeches: dict[str, _Speech] = {}
         self._pool = ThreadPoolExecutor(_MAX_PARALLEL_JOBS, "piper")
+        self._repository = Repository(
+            context.model or _REPOSITORY, context.revision, context.agree_on_commit
+        )
         self._offered: dict[str, VoiceFiles] = {}
         for voice in (settings.voice, *settings.voices):
             files, name = self._find(voice), Path(voice).name.removesuffix(".onnx")
@@ -82,7 +86,7 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         return list(self._offered)
 
     def _find(self, voice: str) -> VoiceFiles:
-        return find_voice(voice, self.context.model or _REPOSITORY)
+        return find_voice(voice, self._repository)
 
     def _load(self, voice: str) -> _Half:
         return self.load_half(self._offered.get(voice) or self._find(voice))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omni_runtime.hub import model_file
+from omni_runtime.hub import Repository
 from omni_runtime.stage import ConfigError
 
 _NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)")
@@ -22,16 +22,16 @@ class VoiceFiles:
         return self.config["audio"]["sample_rate"]
 
 
-def find_voice(voice: str, repository: str) -> VoiceFiles:
+def find_voice(voice: str, repository: Repository) -> VoiceFiles:
     """`voice` is the path of an .onnx file, or a name in a hub repository or folder of voices."""
     if voice.endswith(".onnx"):
         graph, config = Path(voice), Path(f"{voice}.json")
     elif match := _NAME.fullmatch(voice):
         name = f"{voice}.onnx"
-        if not (Path(repository) / name).is_file():
+        if not (Path(repository.name) / name).is_file():
             name = f"{match[2]}/{match[1]}/{match[3]}/{match[4]}/{name}"
         try:
-            config, graph = model_file(repository, f"{name}.json"), model_file(repository, name)
+            config, graph = repository.item([f"{name}.json", name])
         except ConfigError as error:
             raise ConfigError(f"cannot find the voice '{voice}': {error}") from error
     else:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from omni_runtime.errors import suggest
-from omni_runtime.hub import model_folder
+from omni_runtime.hub import Repository
 from omni_runtime.media import Audio
 from omni_runtime.stage import ConfigError, InputError, StageContext
 
@@ -21,11 +21,9 @@ class Speaker:
     reference_mel: torch.Tensor
 
 
-def speech_files(context: StageContext) -> tuple[str, Path]:
-    """The model's name, and its folder with the config and the speakers."""
-    if context.model is None:
-        raise ConfigError("it has no 'model'")
-    return context.model, model_folder(context.model, ["config.json", SPEAKERS_FILE])
+def speech_files(context: StageContext) -> tuple[Repository, Path]:
+    """The model, and its folder with the config and the speakers."""
+    return context.repository, context.repository.folder(["config.json", SPEAKERS_FILE])
 
 
 def read_speakers(folder: Path) -> dict[str, Speaker]:

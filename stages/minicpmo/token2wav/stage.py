@@ -88,7 +88,7 @@ class MiniCPMOToken2Wav(Stage):
             # cuDNN would round convolutions to 10 bits, which moves the pitch and so the phase.
             torch.backends.cudnn.allow_tf32 = False
         fast_paths.avoid_cudnn_attention(self._device)
-        folder = own_files(context, settings.load_format, files.ALL)
+        folder = own_files(context.repository, settings.load_format, files.ALL)
         load = dummy_networks if dummy else load_networks
         self.networks = load(folder, settings.num_timesteps, self._device)
         memory = settings.kv_cache_memory_bytes or spare_bytes(
@@ -129,7 +129,7 @@ class MiniCPMOToken2Wav(Stage):
 
     def _prompt(self, voice: str | Audio) -> VoicePrompt:
         dummy = self.settings.load_format == "dummy"
-        return self._voices.prompt(find_clip(voice, None if dummy else self.context.model))
+        return self._voices.prompt(find_clip(voice, None if dummy else self.context.repository))
 
     def _primed_ahead(self, prompt: VoicePrompt) -> VoicePrompt:
         """While the thinker writes; but not behind a queue, where it would be evicted unused."""

@@ -1,6 +1,5 @@
 """Finds a voice's clip, and keeps what was computed from it."""
 
-import functools
 import hashlib
 import re
 import threading
@@ -11,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from omni_runtime.hub import model_file
+from omni_runtime.hub import Repository
 from omni_runtime.media import Audio, load_audio
 from omni_runtime.stage import SAMPLE_RATE, ConfigError, InputError
 
@@ -39,7 +38,7 @@ def voice_names(default: str, model: str | None) -> list[str]:
     return [first, *(name for name in names if name != first and _NAME.fullmatch(name))]
 
 
-def find_clip(voice: str | Audio, model: str | None) -> Audio:
+def find_clip(voice: str | Audio, model: Repository | None) -> Audio:
     """A plain word names one of the model's clips; any other string is a path or URL."""
     if isinstance(voice, Audio):
         return voice
@@ -48,18 +47,12 @@ def find_clip(voice: str | Audio, model: str | None) -> Audio:
     if model is None:
         return _stand_in_clip()
     try:
-        return load_audio(_named_clip(model, voice))
+        return load_audio(model.file(f"assets/{voice}.wav"))
     except ConfigError as error:
         raise InputError(
             f"'{voice}' is not a file, nor one of the checkpoint's clips (the published ones are "
             f"{', '.join(_PUBLISHED)}): {error}"
         ) from error
-
-
-@functools.cache
-def _named_clip(model: str, name: str) -> Path:
-    """Cached, as the hub would be asked for a newer version each time."""
-    return model_file(model, f"assets/{name}.wav")
 
 
 def _stand_in_clip() -> Audio:
