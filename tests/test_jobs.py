@@ -1,6 +1,6 @@
 """`omni-runtime generate --input`: batch jobs."""
 
-import json
+import hashlib
 import os
 import signal
 import subprocess
@@ -9,58 +9,18 @@ import sys
 import numpy as np
 import pytest
 import soundfile
-from helpers import ROOT, TOY, wait_until
+from helpers import ROOT, wait_until
+from job_runs import records, write_rows
 from media_files import muxed, picture, saved, sound_file, sweep
 from PIL import Image
-from toy_stages import Writer, expected_audio
+from toy_stages import expected_audio
 
 from omni_runtime import EngineDeadError, Omni, SamplingParams
 from omni_runtime.cli import main
-from omni_runtime.jobs.results import Results
+from omni_runtime.jobs.folder import OutputFolder
 from omni_runtime.jobs.rows import file_rows
 
 PHOTO = Image.fromarray(picture())
-
-
-@pytest.fixture
-def seen(monkeypatch):
-    """The requests that reach the toy writer, which is taught to read messages."""
-    requests = []
-
-    def prepare(_writer, request):
-        requests.append(request)
-        parts = [part for message in request.prompt.messages or () for part in message["content"]]
-        words = [part.get("text", f"[{part['type']}]") for part in parts]
-        return (request.prompt.text or " ".join(words)).split()
-
-    monkeypatch.setattr(Writer, "prepare", prepare)
-    return requests
-
-
-@pytest.fixture
-def job(tmp_path, seen):
-    """Runs a job. Returns the exit status and the lines of results.jsonl, sorted by id."""
-
-    def run(source, *flags):
-        toy = ["--deploy-config", str(TOY), "--executor", "inline", "-o", str(tmp_path / "out")]
-        status = main(["generate", "--input", str(source), *toy, *map(str, flags)])
-        return status, records(tmp_path / "out")
-
-    return run
-
-
-def records(folder):
-    log = folder / "results.jsonl"
-    lines = log.read_text("utf-8").splitlines() if log.exists() else []
-    return sorted(map(json.loads, lines), key=lambda record: (record["id"] or "", record["source"]))
-
-
-def write_rows(path, rows):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(
-        "".join(f"{json.dumps(row) if isinstance(row, dict) else row}\n" for row in rows)
-    )
-    return path
 
 
 def test_a_text_file(job, tmp_path):
@@ -74,10 +34,14 @@ def test_a_text_file(job, tmp_path):
         "fingerprint": first["fingerprint"],
         "text": "one two ",
         "finish_reason": "stop",
+        "stop_reason": None,
         "text_file": "000001.txt",
+        "text_sha256": hashlib.sha256(b"one two ").hexdigest(),
         "audio_seconds": 0.25,
         "audio_finish_reason": "stop",
+        "audio_stop_reason": None,
         "audio_file": "000001.wav",
+        "audio_sha256": hashlib.sha256((tmp_path / "out/000001.wav").read_bytes()).hexdigest(),
     }
     assert (second["id"], second["source"]) == ("000002", "line 3")
     assert (tmp_path / "out/000002.txt").read_text() == "three "
@@ -280,35 +244,19 @@ def test_results_of_other_requests_are_never_overwritten_unasked(job, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "line", ['{"mine": 1}', "mine", '{"version":2,"id":1,"fingerprint":1,"error":1}']
+    "line", ['{"mine": 1}', "mine", '{"mine":', '{"version":2,"id":1,"fingerprint":1,"error":1}']
 )
 def test_a_foreign_results_file_is_left_alone(tmp_path, line):
-    log = write_rows(tmp_path / "results.jsonl", [line])
+    (log := tmp_path / "results.jsonl").write_text(line)
     assert (
         main(["generate", "--input", str(write_rows(tmp_path / "p", "a")), "-o", str(tmp_path)])
         == 1
     )
-    assert log.read_text() == f"{line}\n"
-
-
-def test_results_in_format_1_are_picked_up(tmp_path):
-    line = {"version": 1, "id": "000001", "source": "line 1", "error": None}
-    line |= {
-        "fingerprint": "c808ef8d63f7a0c8-e3b0c44298fc1c14",
-        "text": "Hi",
-        "text_file": "000001.txt",
-    }
-    write_rows(tmp_path / "results.jsonl", [line])
-    (tmp_path / "000001.txt").write_text("Hi")
-    source = write_rows(tmp_path / "p", ["Hello"])
-    assert (
-        main(["generate", "--input", str(source), "-o", str(tmp_path), "--set", "no=engine"]) == 0
-    )
-    assert records(tmp_path) == [line]
+    assert log.read_text() == line
 
 
 def test_two_jobs_cannot_share_a_folder(job, tmp_path, capsys):
-    with Results(tmp_path / "out"):
+    with OutputFolder(tmp_path / "out"):
         assert job(write_rows(tmp_path / "p.txt", "a")) == (1, [])
     assert "another job" in capsys.readouterr().err
 

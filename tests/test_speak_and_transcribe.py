@@ -105,7 +105,7 @@ def test_bad_prompts(piper, prompt, problem):
 
 
 def test_a_jobs_row_may_have_either_form(tmp_path):
-    shared = Shared([], None, {}, {}, [])
+    shared = Shared([], None, {}, {})
     spoken, _ = build_request({"speak": "Hi."}, tmp_path, shared)
     heard, _ = build_request({"transcribe": "a.wav"}, tmp_path, shared)
     assert (spoken.prompt.task, spoken.prompt.text) == ("speak", "Hi.")

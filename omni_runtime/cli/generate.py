@@ -1,20 +1,29 @@
 """Answer prompts, and write a .txt and a .wav for each."""
 
 import argparse
+import os
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..api.base import keywords_in
 from ..errors import InputError
+from ..jobs.contents import Contents
+from ..jobs.cuts import ending_of, why_cut
+from ..jobs.fingerprints import Fingerprints
+from ..jobs.folder import OutputFolder
 from ..jobs.job import Job
-from ..jobs.requests import Shared
-from ..jobs.results import Results
+from ..jobs.requests import Requests, Shared
+from ..jobs.results import SUFFIXES, Record, Results
 from ..jobs.rows import file_rows, folder_rows
+from ..jobs.settings import settings_hash
 from ..media.sources import local_path
-from ..prompts import HEAR_VIDEOS, MEDIA_KINDS, OUTPUT_TYPES
+from ..outputs import OmniRequestOutput
+from ..prompts import HEAR_VIDEOS, MEDIA_KINDS, OUTPUT_TYPES, parse_modalities
 from ..sampling_params import SamplingParams
 from .flags import add_engine_flags, positive_int, start_engine
 
@@ -67,11 +76,6 @@ def run(args: argparse.Namespace) -> int:
         args.voice,
         {HEAR_VIDEOS: True} if args.use_audio_in_video else {},
         {key: values[key] for key in _SAMPLING_FLAGS if values[key] is not None},
-        [
-            args.model and args.model.rstrip("/"),
-            args.deploy_config,
-            sorted(args.output_modalities or OUTPUT_TYPES),
-        ],
     )
     sampling = SamplingParams(**shared.sampling)
     if args.input is not None:
@@ -79,20 +83,38 @@ def run(args: argparse.Namespace) -> int:
     if not args.prompts:
         args.usage_error("give a PROMPT or --input")
     args.output_dir.mkdir(parents=True, exist_ok=True)
+    if not os.access(args.output_dir, os.W_OK):  # Before there is a reply to lose.
+        raise InputError(f"--output-dir: '{args.output_dir}' cannot be written to")
     prompts = [_prompt(text, shared) for text in args.prompts]
-    failures = 0
+    failures, endings = 0, [Record() for _ in prompts]
     with start_engine(args) as omni:
         for item in omni.generate(prompts, sampling, py_generator=True, on_error="return"):
             if item.error:
                 failures += 1
                 tqdm.write(f"omni-runtime: error: {item.error}", file=sys.stderr)
-            elif item.audio is None:
-                path = item.save(args.output_dir / f"{item.request_id}.txt")
-                tqdm.write(f"{item.text.strip()}\n  -> {path}")
-            else:
-                path = item.save(args.output_dir / f"{item.request_id}.wav")
-                tqdm.write(f"  -> {path} ({item.metrics['audio_duration_s']:.1f} s)")
+                continue
+            _save_and_print(item, args.output_dir)
+            known = why_cut(endings[item.index])
+            endings[item.index] |= ending_of(item)
+            if not known and (cause := why_cut(endings[item.index])):
+                tqdm.write(f"omni-runtime: warning: prompt {item.index}: {cause}", file=sys.stderr)
     return 1 if failures else 0
+
+
+def _save_and_print(item: OmniRequestOutput, folder: Path) -> None:
+    """A request's id is random, so the name is no other file's."""
+    path = folder / f"{item.request_id}{SUFFIXES[item.final_output_type]}"
+    try:
+        item.save(path)
+    except BaseException:
+        with suppress(OSError):  # Half a file would pass for the reply.
+            path.unlink()
+        raise
+    finally:
+        if item.audio is None:
+            tqdm.write(item.text.strip())
+    length = "" if item.audio is None else f" ({item.metrics['audio_duration_s']:.1f} s)"
+    tqdm.write(f"  -> {path}{length}")
 
 
 def _run_job(args: argparse.Namespace, shared: Shared) -> int:
@@ -105,11 +127,18 @@ def _run_job(args: argparse.Namespace, shared: Shared) -> int:
     for part in shared.media:
         if (path := local_path(part[part["type"]])) and not path.is_file():
             raise InputError(f"--{part['type']}: there is no file '{path}'")
-    with Results(args.output_dir) as results:
-        job = Job(args.input, read_rows, shared, results)
-        return (
-            1 if job.run(partial(start_engine, args), args.max_in_flight, args.redo_changed) else 0
-        )
+    keywords, contents = keywords_in(args) | dict(args.set), Contents()
+    outputs = parse_modalities(keywords.get("output_modalities")) or list(OUTPUT_TYPES)
+    pipeline_flags = [
+        args.model and args.model.rstrip("/"),
+        args.deploy_config,
+        sorted(args.output_modalities or OUTPUT_TYPES),
+    ]
+    fingerprints = Fingerprints(shared, settings_hash(keywords, contents), contents, pipeline_flags)
+    with OutputFolder(args.output_dir) as folder:
+        job = Job(Requests(args.input, read_rows, shared), fingerprints, Results(folder), outputs)
+        failures = job.run(partial(start_engine, args), args.max_in_flight, args.redo_changed)
+    return 1 if failures else 0
 
 
 def _media_part(kind: str, source: str) -> dict[str, str]:

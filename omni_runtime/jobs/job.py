@@ -1,41 +1,49 @@
-"""Runs a job's rows, a bounded number at a time, and stores each result as it finishes."""
+"""Runs a job's rows, a bounded number at a time, and stores each result as it finishes.
 
-import json
+Its steps are in such an order that it may be killed at any moment, and run again.
+"""
+
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from ..api.omni import Omni
 from ..errors import EngineGenerateError, InputError
-from ..sampling_params import SamplingParams
-from .requests import Shared, build_request, media_fingerprint
-from .results import Record, Results
+from ..media.settings import MediaReading
+from ..outputs import OmniRequestOutput
+from .contents import has_urls
+from .cuts import ending_of, why_cut
+from .fingerprints import Fingerprints
+from .folder import Draft
+from .requests import Request, Requests
+from .results import SUFFIXES, Record, Results
 from .rows import Row
+from .survey import Plan, Survey
 
 
-@dataclass
-class _Survey:
-    total: int = 0
-    done: set[str] = field(default_factory=set)
-    redo: set[str] = field(default_factory=set)
-    updates: dict[str, Record] = field(default_factory=dict)
-    """For the rows that are done, but have moved or have other metadata."""
+@dataclass(frozen=True)
+class _Answer:
+    about_row: Record
+    reply: Record
+    drafts: list[Draft]
 
 
 @dataclass(frozen=True)
 class Job:
-    source: Path
-    read_rows: Callable[[], Iterator[Row]]
-    shared: Shared
+    requests: Requests
+    fingerprints: Fingerprints
     results: Results
+    outputs: list[str]
+    """For the rows that name none."""
 
     def run(
         self,
@@ -44,103 +52,77 @@ class Job:
         redo_changed: bool,
     ) -> int:
         """Returns how many rows failed."""
-        survey, counts = self._survey(redo_changed), Counter[bool]()
-        before = len(survey.done)
+        survey = Survey(self.requests, self.fingerprints, self.results, self.outputs)
+        plan, counts = survey.plan(redo_changed), Counter[bool]()
+        before = len(plan.done)
         try:
-            if before == survey.total:
-                self.results.start(survey.redo, survey.updates)
+            if before == plan.total:
+                self._clear_the_way(plan)
             else:
-                # The engine closes first, which ends the calls that the pool's threads wait in.
-                with ThreadPoolExecutor(max_in_flight) as pool, start_engine() as omni:
-                    self.results.start(survey.redo, survey.updates)
-                    todo = (row for row in self._unique_rows() if row.id not in survey.done)
-                    records = self._answers(omni, pool, todo, max_in_flight)
-                    for record in tqdm(records, total=survey.total, initial=before, disable=None):
-                        self._store(record)
+                # The pool closes last, as the others end the calls that its threads wait in.
+                with (
+                    ThreadPoolExecutor(max_in_flight) as pool,
+                    start_engine() as omni,
+                    closing(self.fingerprints.contents),
+                ):
+                    self._clear_the_way(plan)
+                    answers = self._answers(omni, pool, plan, max_in_flight)
+                    for answer in tqdm(answers, total=plan.total, initial=before, disable=None):
+                        record = self._store(answer)
                         counts[record["error"] is None] += 1
+                        if cause := why_cut(record):
+                            plan.cuts[cause] += 1
         finally:
-            left = survey.total - before - counts.total()
+            left = plan.total - before - counts.total()
+            for cause, count in plan.cuts.items():
+                _say(f"warning: in {count} row(s), {cause}")
             print(
                 f"{counts[True]} row(s) done, {before} done before, {counts[False]} failed"
                 + f", {left} left for a rerun" * (left > 0)
+                + f"; {plan.cuts.total()} of those done were cut short" * bool(plan.cuts)
                 + f". See {self.results.log}",
                 file=sys.stderr,
             )
-        self.results.finish()
+        self.results.flush()
+        self.results.folder.tidy()
         if left:
-            raise InputError(f"'{self.source}' changed while the job ran; run it again")
+            raise InputError(f"'{self.requests.source}' changed while the job ran; run it again")
         return counts[False]
 
-    def _store(self, record: Record) -> None:
+    def _clear_the_way(self, plan: Plan) -> None:
+        """The files go before their lines do, as only its line shows that a file is the job's."""
+        folder = self.results.folder
+        for name, reason in plan.set_aside.items():
+            if folder.is_plain_file(name):
+                _say(f"moved {name} to {folder.set_aside(name)}, as {reason}")
+        for name, sha256 in plan.remove.items():
+            if folder.holds(name, sha256):  # It may have been edited while the models loaded.
+                (folder.path / name).unlink()
+        kept = (record for record in self.results.succeeded() if record["id"] not in plan.redo)
+        self.results.rewrite(record | plan.updates.get(record["id"], {}) for record in kept)
+        folder.tidy()
+
+    def _store(self, answer: _Answer) -> Record:
+        try:
+            self.results.folder.put_in_place(answer.drafts)
+            record = answer.about_row | answer.reply
+        except InputError as error:
+            record = answer.about_row | {"error": str(error)}
         self.results.append(record)
         if record["error"] is not None:
-            tqdm.write(f"omni-runtime: {record['source']}: {record['error']}", sys.stderr)
-
-    def _unique_rows(self) -> Iterator[Row]:
-        places: dict[str, str] = {}
-        for row in self.read_rows():
-            if row.id is not None and (first := places.setdefault(row.id, row.place)) != row.place:
-                row = replace(row, id=None, error=f"its id '{row.id}' is that of {first} too")
-            yield row
-
-    def _survey(self, redo_changed: bool) -> _Survey:
-        """What is left to do. It changes nothing, and a bad file fails it before models load."""
-        if self.source.resolve() == self.results.log.resolve():
-            raise InputError("--input cannot be the job's own results")
-        stored = {
-            record["id"]: (record["fingerprint"], _labels(record), self.results.has_files(record))
-            for record in self.results.succeeded()
-        }
-        survey = _Survey()
-        for row in self._unique_rows():
-            survey.total += 1
-            if row.id is None:
-                continue
-            if row.id not in stored:
-                if path := self.results.foreign_file(row.id):
-                    raise InputError(
-                        f"{self.source}, {row.place}: its result would overwrite {path}; "
-                        "use another --output-dir"
-                    )
-                continue
-            (fingerprint, labels, has_files), record = stored[row.id], self._describe(row)[0]
-            # Media that have been moved away leave their part of it empty.
-            is_same = str(fingerprint).startswith(record["fingerprint"])
-            if not is_same and not redo_changed:
-                raise InputError(
-                    f"{self.source}, {row.place}: {self.results.log} has a result for the id "
-                    f"'{row.id}', but for another request, other media or other flags. Use another "
-                    "--output-dir, or pass --redo-changed to replace such results"
-                )
-            (survey.done if is_same and has_files else survey.redo).add(row.id)
-            if labels != _labels(record):
-                survey.updates[row.id] = {key: record.get(key) for key in ("source", "metadata")}
-        if not survey.total:
-            raise InputError(f"'{self.source}' holds no prompts or media")
-        return survey
-
-    def _describe(self, row: Row) -> tuple[Record, tuple[Any, SamplingParams] | None]:
-        """The start of its result, and its request if it makes one."""
-        record: Record = {"id": row.id, "source": row.place, "error": row.error}
-        request, folder = None, self.source if self.source.is_dir() else self.source.parent
-        try:
-            request = None if row.error else build_request(row.fields, folder, self.shared)
-        except (TypeError, ValueError) as error:
-            record["error"] = str(error)
-        media = media_fingerprint(request[0]) if request else None
-        record["fingerprint"] = f"{self.shared.fingerprint(row)}-{media or ''}"
-        if "metadata" in row.fields:
-            record["metadata"] = row.fields["metadata"]
-        return record, request
+            _say(f"{record['source']}: {record['error']}")
+        return record
 
     def _answers(
-        self, omni: Omni, pool: ThreadPoolExecutor, rows: Iterator[Row], max_in_flight: int
-    ) -> Iterator[Record]:
-        live: set[Future[Record]] = set()
+        self, omni: Omni, pool: ThreadPoolExecutor, plan: Plan, max_in_flight: int
+    ) -> Iterator[_Answer]:
+        todo = (entry for entry in self.requests if entry[0].id not in plan.done)
+        limits = omni.stage_configs[0].media_io_kwargs
+        live: set[Future[_Answer]] = set()
         while True:
-            for row in islice(rows, max_in_flight - len(live)):
-                stem = "" if row.id is None else self.results.claim_stem(row.id)
-                live.add(pool.submit(self._answer, omni, row, stem))
+            for row, request in islice(todo, max_in_flight - len(live)):
+                stem = "" if row.id is None else plan.stems.of(row.id)
+                live.add(pool.submit(self._answer, omni, limits, row, request, stem))
             if not live:
                 return
             finished, live = wait(live, return_when=FIRST_COMPLETED)
@@ -148,25 +130,46 @@ class Job:
             for future in sorted(finished, key=lambda future: future.exception() is not None):
                 yield future.result()
 
-    def _answer(self, omni: Omni, row: Row, stem: str) -> Record:
-        record, request = self._describe(row)
-        if request is None:
-            return record
+    def _answer(
+        self, omni: Omni, limits: MediaReading, row: Row, request: Request | None, stem: str
+    ) -> _Answer:
+        error, media, items = row.error, list[str](), list[OmniRequestOutput]()
         try:
-            items = omni.generate([request[0]], request[1], use_tqdm=False)
-        except (InputError, EngineGenerateError) as error:
-            return record | {"error": str(error).removeprefix("prompt 0: ")}
+            if request is not None:
+                media, items = self._generate(omni, limits, request)
+        except (InputError, EngineGenerateError) as failure:
+            error = str(failure).removeprefix("prompt 0: ")
+        about_row: Record = {"id": row.id, "source": row.place, "error": error}
+        about_row["fingerprint"] = self.fingerprints.of(row, media)
+        if "metadata" in row.fields:
+            about_row["metadata"] = row.fields["metadata"]
+        reply: Record = {}
+        drafts = []
         for item in items:
-            ending = item.outputs[0].finish_reason
+            kind = item.final_output_type
+            drafts.append(draft := self.results.folder.draft(stem + SUFFIXES[kind], item.save))
             if item.audio is None:
-                record |= {"text": item.text, "finish_reason": ending}
-                record["text_file"] = self.results.write_file(f"{stem}.txt", item.save)
+                reply["text"] = item.text
             else:
-                seconds = round(item.metrics["audio_duration_s"], 3)
-                record |= {"audio_seconds": seconds, "audio_finish_reason": ending}
-                record["audio_file"] = self.results.write_file(f"{stem}.wav", item.save)
-        return record
+                reply["audio_seconds"] = round(item.metrics["audio_duration_s"], 3)
+            reply |= ending_of(item) | {f"{kind}_file": draft.name, f"{kind}_sha256": draft.sha256}
+        if drafts:
+            self.results.folder.note(drafts)
+        return _Answer(about_row, reply, drafts)
+
+    def _generate(
+        self, omni: Omni, limits: MediaReading, request: Request
+    ) -> tuple[list[str], list[OmniRequestOutput]]:
+        (parsed, sampling), contents = request, self.fingerprints.contents
+        with ExitStack() as stack:
+            if has_urls(parsed):
+                folder = stack.enter_context(TemporaryDirectory(prefix="omni-runtime-"))
+                parsed = contents.downloaded(parsed, limits, Path(folder))
+            # Hashed first: if a file changes meanwhile, the next run sees the result as stale.
+            media = contents.of_request(parsed, limits)
+            prompts: list[Any] = [parsed]
+            return media, omni.generate(prompts, sampling, use_tqdm=False)
 
 
-def _labels(record: Record) -> int:
-    return hash(json.dumps([record.get("source"), record.get("metadata")]))
+def _say(message: str) -> None:
+    tqdm.write(f"omni-runtime: {message}", sys.stderr)

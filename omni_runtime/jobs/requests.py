@@ -1,8 +1,7 @@
 """From a row's fields and the command's flags to a request."""
 
-import hashlib
-import json
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ from ..sampling_params import SamplingParams
 from .rows import Row
 
 _KEYS = (*PROMPT_KEYS, *MEDIA_KINDS, "id", "text", "sampling_params", "metadata")
-_SAMPLE_BYTES = 2**16
+
+Request = tuple[ParsedPrompt, SamplingParams]
 
 
 @dataclass(frozen=True)
@@ -25,19 +25,32 @@ class Shared:
     voice: str | None
     processor_kwargs: dict[str, Any]
     sampling: dict[str, Any]
-    pipeline: list[Any]
-    """The flags that choose the model and its outputs."""
-
-    def fingerprint(self, row: Row) -> str:
-        """Tells whether a stored result answers this row. It is stored, so it must not change."""
-        given = [self.media, self.voice, self.processor_kwargs, self.sampling, self.pipeline]
-        fields = {key: value for key, value in row.fields.items() if key != "metadata"}
-        return hashlib.sha256(json.dumps([fields, given], sort_keys=True).encode()).hexdigest()[:16]
 
 
-def build_request(
-    fields: dict[str, Any], folder: Path, shared: Shared
-) -> tuple[ParsedPrompt, SamplingParams]:
+@dataclass(frozen=True)
+class Requests:
+    """A job's rows, and the requests that they make."""
+
+    source: Path
+    read_rows: Callable[[], Iterator[Row]]
+    shared: Shared
+
+    def __iter__(self) -> Iterator[tuple[Row, Request | None]]:
+        """A row that makes no request has an `error`."""
+        folder = self.source if self.source.is_dir() else self.source.parent
+        places: dict[str, str] = {}
+        for row in self.read_rows():
+            request = None
+            if row.id is not None and (first := places.setdefault(row.id, row.place)) != row.place:
+                row = replace(row, id=None, error=f"its id '{row.id}' is that of {first} too")
+            try:
+                request = None if row.error else build_request(row.fields, folder, self.shared)
+            except (TypeError, ValueError) as error:
+                row = replace(row, error=str(error))
+            yield row, request
+
+
+def build_request(fields: dict[str, Any], folder: Path, shared: Shared) -> Request:
     """The row's paths are relative to `folder`, and the command's to the working directory."""
     for key in fields:
         if key not in _KEYS:
@@ -74,23 +87,6 @@ def build_request(
     media = {kind: _anchored(items, folder) for kind, items in parsed.prompt.media.items()}
     prompt = replace(parsed.prompt, media=media, bare=is_plain and not parts)
     return replace(parsed, prompt=prompt), SamplingParams(**shared.sampling | sampling)
-
-
-def media_fingerprint(parsed: ParsedPrompt) -> str | None:
-    """Tells files of one name apart, by their sizes and their ends. None if one is not there."""
-    digest = hashlib.sha256()
-    for path in (item for items in parsed.prompt.media.values() for item in items):
-        if isinstance(path, Path):
-            if not _exists(path):
-                return None
-            try:
-                with path.open("rb") as file:
-                    digest.update(file.read(_SAMPLE_BYTES))
-                    file.seek(max(0, (size := file.seek(0, os.SEEK_END)) - _SAMPLE_BYTES))
-                    digest.update(file.read() + str(size).encode())
-            except (OSError, ValueError):
-                return None
-    return digest.hexdigest()[:16]
 
 
 def _anchored(source: Any, folder: Path) -> Any:

@@ -1,0 +1,113 @@
+"""Hashes of what is in the files, and behind the URLs, that a job's requests name."""
+
+import hashlib
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ..errors import EngineDeadError, InputError
+from ..media.settings import MediaReading, VideoReading
+from ..media.sources import local_path, open_source
+from ..prompts import ParsedPrompt
+from .folder import file_sha256
+
+PARALLEL_READS = 8
+UNREADABLE = ""
+
+_MODEL_FILES = ("*.safetensors", "*.bin", "*.onnx", "*.json", "*.jinja", "assets/**/*")
+_REMEMBERED = 1024
+
+
+def short_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Contents:
+    """Safe to call from any thread. A file that many rows name is read once."""
+
+    def __init__(self) -> None:
+        self._lock_for = lru_cache(_REMEMBERED)(lambda source: threading.Lock())
+        self._remembered = lru_cache(_REMEMBERED)(lambda source, stamp: _hash(source))
+        self._downloads, self._is_closed = threading.Semaphore(PARALLEL_READS), False
+
+    def close(self) -> None:
+        """Start no more downloads."""
+        self._is_closed = True
+
+    def of_request(self, parsed: ParsedPrompt, limits: MediaReading | None = None) -> list[str]:
+        """One for each file and URL, the voice last. A file over its limit is not read."""
+        hashes = [
+            self._of(source, limits and getattr(limits, kind).max_bytes)
+            for kind, sources in parsed.prompt.media.items()
+            for source in sources
+            if isinstance(source, Path) or _is_url(source)
+        ]
+        return hashes + ([voice] if (voice := self.of_voice(parsed.voice)) else [])
+
+    def of_voice(self, voice: Any) -> str:
+        """`UNREADABLE` for a name. A Piper voice is two files."""
+        source = voice if _is_url(voice) else local_path(voice)
+        if source is None or not (own := self._of(source)):
+            return UNREADABLE
+        is_piper = isinstance(source, Path) and source.suffix == ".onnx"
+        return short_hash([own, self._of(Path(f"{source}.json"))]) if is_piper else own
+
+    def of_model(self, folder: Path) -> str:
+        """Of what models load, since a training run keeps its logs and optimiser there too."""
+        paths = sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern)})
+        paths = [path for path in paths if path.is_file() and not path.name.startswith(".")]
+        with ThreadPoolExecutor(PARALLEL_READS) as pool:
+            hashes = zip(paths, pool.map(self._of, paths), strict=True)
+            return short_hash({path.relative_to(folder).as_posix(): own for path, own in hashes})
+
+    def downloaded(self, parsed: ParsedPrompt, limits: MediaReading, folder: Path) -> ParsedPrompt:
+        """With files in `folder` for its URLs, so that the model gets the bytes that are hashed."""
+        media = {kind: list(sources) for kind, sources in parsed.prompt.media.items()}
+        for kind, sources in media.items():
+            for index, url in ((i, source) for i, source in enumerate(sources) if _is_url(source)):
+                sources[index] = path = folder / f"{kind}{index}" / "download"
+                path.parent.mkdir()
+                try:
+                    self._download(url, getattr(limits, kind), path)
+                except InputError as error:
+                    raise InputError(f"{kind} {index}: {error}") from error
+        return replace(parsed, prompt=replace(parsed.prompt, media=media))
+
+    def _download(self, url: str, limits: Any, path: Path) -> None:
+        with self._downloads:
+            if self._is_closed:
+                raise EngineDeadError("the job has stopped")
+            with open_source(url, limits) as file, path.open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+
+    def _of(self, source: Path | str, max_bytes: int | None = None) -> str:
+        with suppress(OSError, ValueError), self._lock_for(source):
+            if isinstance(source, str):
+                return self._remembered(source, None)
+            status = source.stat()
+            if source.is_file() and status.st_size <= (max_bytes or status.st_size):
+                stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                return self._remembered(source, stamp)
+        return UNREADABLE
+
+
+def has_urls(parsed: ParsedPrompt) -> bool:
+    return any(_is_url(source) for sources in parsed.prompt.media.values() for source in sources)
+
+
+def _is_url(source: Any) -> bool:
+    return isinstance(source, str) and source[:6].lower().startswith(("http:", "https:"))
+
+
+def _hash(source: Path | str) -> str:
+    if isinstance(source, Path):
+        return file_sha256(source)[:16]
+    with suppress(InputError), open_source(source, VideoReading()) as file:  # The widest limit.
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+    return UNREADABLE

@@ -1,0 +1,90 @@
+"""Tells whether a stored result answers a row. Fingerprints are stored, so their form must stay."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..prompts import ParsedPrompt
+from .contents import UNREADABLE, Contents, short_hash
+from .requests import Shared
+from .rows import Row
+from .settings import plain
+
+_END_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """Hashes joined by colons: of the request, of the settings, and of each file and URL."""
+
+    shared: Shared
+    settings: str
+    contents: Contents
+    pipeline_flags: list[Any]
+    """The model, deploy file and outputs, as release 0.1.0 hashed them."""
+
+    def of(self, row: Row, media: list[str]) -> str:
+        request = {"voice": self.shared.voice} | _given(row.fields)
+        for key in ("metadata", "timeout", "cache_salt"):
+            request.pop(key, None)
+        for key, flags in (
+            ("sampling_params", self.shared.sampling),
+            ("mm_processor_kwargs", self.shared.processor_kwargs),
+        ):
+            if isinstance(own := request.get(key, {}), dict):
+                request[key] = plain(flags | (_given(own) if key == "sampling_params" else own))
+        return ":".join([short_hash([request, self.shared.media]), self.settings, *media])
+
+    def compare(
+        self, stored: str, row: Row, parsed: ParsedPrompt | None
+    ) -> tuple[str | None, bool]:
+        """What differs, if anything, and whether all of the row's media can be read.
+
+        Media that have been moved away, or cannot be fetched, are taken to be the same.
+        """
+        if ":" not in stored:
+            return self._compare_as_first_released(stored, row, parsed)
+        old_request, old_settings, *old_media = stored.split(":")
+        media = [] if parsed is None else self.contents.of_request(parsed)
+        is_readable = parsed is not None and UNREADABLE not in media
+        if old_request != self.of(row, []).partition(":")[0]:
+            return "another request, or other flags for it", is_readable
+        if old_settings != self.settings:
+            return "another model or other settings", is_readable
+        pairs = zip(old_media, media, strict=False)
+        if len(media) > len(old_media) or any(new not in (old, UNREADABLE) for old, new in pairs):
+            return "other media or another voice file", is_readable
+        return None, is_readable and len(media) == len(old_media)
+
+    def _compare_as_first_released(
+        self, stored: str, row: Row, parsed: ParsedPrompt | None
+    ) -> tuple[str | None, bool]:
+        shared, media = self.shared, None if parsed is None else _sizes_and_ends(parsed)
+        flags = [shared.media, shared.voice, shared.processor_kwargs, shared.sampling]
+        fields = {key: value for key, value in row.fields.items() if key != "metadata"}
+        request = short_hash([fields, [*flags, self.pipeline_flags]])
+        is_same = stored.startswith(f"{request}-{media or ''}")
+        return None if is_same else "another request, other media or other flags", bool(media)
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _sizes_and_ends(parsed: ParsedPrompt) -> str | None:
+    """None if a file is not there."""
+    digest = hashlib.sha256()
+    for path in (item for items in parsed.prompt.media.values() for item in items):
+        if isinstance(path, Path):
+            try:
+                if not path.is_file():
+                    return None
+                with path.open("rb") as file:
+                    digest.update(file.read(_END_BYTES))
+                    file.seek(max(0, (size := file.seek(0, os.SEEK_END)) - _END_BYTES))
+                    digest.update(file.read() + str(size).encode())
+            except (OSError, ValueError):
+                return None
+    return digest.hexdigest()[:16]
