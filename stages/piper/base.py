@@ -6,7 +6,6 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -64,9 +63,10 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         )
         self._offered: dict[str, VoiceFiles] = {}
         for voice in (settings.voice, *settings.voices):
-            files, name = self._find(voice), Path(voice).name.removesuffix(".onnx")
-            if self._offered.setdefault(name, files) != files:
-                raise ConfigError(f"two of the voices are called '{name}'")
+            files = find_voice(voice, self._repository)
+            if self._offered.setdefault(files.name, files) != files:
+                raise ConfigError(f"two of the voices are called '{files.name}'")
+            self.check_voice(files)
         self._default = self.load_half(self._offered[self.voices()[0]])
         self._others: OrderedDict[str, _Half] = OrderedDict()
         self._loading = threading.Lock()
@@ -79,17 +79,17 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
     def to_chunk(self, request_id: str, speech: _Speech, result: np.ndarray) -> tuple[Chunk, float]:
         """A job's result as a chunk, and its length in seconds. Called in the jobs' order."""
 
+    def check_voice(self, files: VoiceFiles) -> None:
+        """Quick checks of a voice on offer, which is loaded only when it is first asked for."""
+
     def last_chunk(self, request_id: str, speech: _Speech) -> Chunk:
         return Chunk(request_id, finish_reason=speech.finish_reason)
 
     def voices(self) -> list[str]:
         return list(self._offered)
 
-    def _find(self, voice: str) -> VoiceFiles:
-        return find_voice(voice, self._repository)
-
     def _load(self, voice: str) -> _Half:
-        return self.load_half(self._offered.get(voice) or self._find(voice))
+        return self.load_half(self._offered.get(voice) or find_voice(voice, self._repository))
 
     def prepare(self, request: Request) -> _Half:
         if not isinstance(request.voice, str | None):

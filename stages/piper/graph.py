@@ -11,21 +11,25 @@ from onnx import TensorProto, helper, numpy_helper
 
 from omni_runtime.stage import ConfigError
 
-_DECODER_START = "/dec/conv_pre/Conv"
+# In the graph's order: the size of the second follows from the first.
+_NOISES = ("duration_noise", "latent_noise")
 
 
 class VoiceGraph:
+    """Its parts are found by their place, as exports by torch before 1.13 only number the nodes."""
+
     def __init__(self, path: Path) -> None:
         try:
             self._model = onnx.load(path, load_external_data=False)
         except DecodeError as error:
             raise ConfigError(f"{path} is not an ONNX file") from error
         graph = self._model.graph
-        start = next((node for node in graph.node if node.name == _DECODER_START), None)
-        if start is None:
-            raise ConfigError(f"{path} is not a Piper voice: it has no node '{_DECODER_START}'")
-        self._latent = start.input[0]
-        self.channels = next(t.dims[1] for t in graph.initializer if t.name == start.input[1])
+        start, shapes = _decoder_start(graph), {t.name: t.dims for t in graph.initializer}
+        if start is None or start.input[1] not in shapes:
+            raise ConfigError(f"{path} is not a Piper voice: it has no HiFi-GAN decoder")
+        if sum(node.op_type == "RandomNormalLike" for node in graph.node) != len(_NOISES):
+            raise ConfigError(f"{path} is not a Piper voice: it does not draw noise twice")
+        self._latent, self.channels = start.input[0], shapes[start.input[1]][1]
         self.has_speakers = any(value.name == "sid" for value in graph.input)
         graph.value_info.append(
             helper.make_tensor_value_info(
@@ -37,11 +41,10 @@ class VoiceGraph:
         """Phoneme ids to latent frames. `duration_noise` and `latent_noise` are new inputs."""
         inputs = [value.name for value in self._model.graph.input]
         model = onnx.utils.Extractor(self._model).extract_model(inputs, [self._latent])
-        nodes = []
+        nodes, noises = [], iter(_NOISES)
         for node in model.graph.node:
             if node.op_type == "RandomNormalLike":
-                name = "duration_noise" if node.name.startswith("/dp/") else "latent_noise"
-                nodes += _noise_from_input(model.graph, node, name)
+                nodes += _noise_from_input(model.graph, node, next(noises))
             else:
                 nodes.append(node)
         replace_nodes(model.graph, nodes)
@@ -70,6 +73,15 @@ class VoiceGraph:
             known[node.output[0]] = rate, reach
         rate, reach = known[self._model.graph.output[0].name]
         return rate, math.ceil(reach)
+
+
+def _decoder_start(graph: onnx.GraphProto) -> onnx.NodeProto | None:
+    """The last convolution before the first upsampling."""
+    makers = {name: node for node in graph.node for name in node.output}
+    node = next((node for node in graph.node if node.op_type == "ConvTranspose"), None)
+    while node is not None and node.op_type != "Conv":
+        node = makers.get(node.input[0]) if node.input else None
+    return node
 
 
 def _noise_from_input(

@@ -9,12 +9,13 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from omni_runtime.playback import Playback
-from omni_runtime.stage import Chunk, ConfigError, Request, derive_seed
+from omni_runtime.stage import Chunk, Request, derive_seed
 
 from ..plain_words import english_prices
 from ..speech_text import Segmenter
 from .base import REPLAY_OVERLAP_S, PiperSettings, PiperStage, Speech
 from .graph import VoiceGraph, open_session
+from .phonemes import open_phonemiser
 from .voices import VoiceFiles
 
 # A phoneme id lasts two or three frames, so the noise seldom has to wrap round.
@@ -30,16 +31,9 @@ class TalkerSettings(PiperSettings):
 
 class TalkerHalf:
     def __init__(self, files: VoiceFiles, settings: TalkerSettings) -> None:
-        try:
-            from piper import PiperConfig, PiperVoice
-        except ImportError as error:
-            raise ConfigError(
-                "speech needs the piper-tts package (GPL-3.0). Install omni-runtime with its "
-                "[piper] extra, or pass output_modalities=['text']"
-            ) from error
-        config, graph = PiperConfig.from_dict(files.config), VoiceGraph(files.graph)
+        self._phonemiser = open_phonemiser(files)
+        config, graph = self._phonemiser.config, VoiceGraph(files.graph)
         self._session = open_session(graph.talker())
-        self._phonemiser = PiperVoice(self._session, config)
         self._english = config.espeak_voice.startswith("en")
         self._channels = graph.channels
         self.frame_seconds = graph.decoder_geometry()[0] / config.sample_rate
@@ -96,6 +90,9 @@ class PiperTalker(PiperStage[TalkerHalf, _Text]):
 
     def load_half(self, files: VoiceFiles) -> TalkerHalf:
         return TalkerHalf(files, self.settings)
+
+    def check_voice(self, files: VoiceFiles) -> None:
+        open_phonemiser(files)
 
     def add(self, request: Request, prepared: TalkerHalf) -> None:
         segmenter = Segmenter(self.settings.first_words)

@@ -18,6 +18,10 @@ class VoiceFiles:
     config: dict[str, Any]
 
     @property
+    def name(self) -> str:
+        return self.graph.stem
+
+    @property
     def sample_rate(self) -> int:
         return self.config["audio"]["sample_rate"]
 
@@ -41,6 +45,11 @@ def find_voice(voice: str, repository: Repository) -> VoiceFiles:
         )
     try:
         graph.stat()
-        return VoiceFiles(graph, json.loads(config.read_bytes()))
+        files = VoiceFiles(graph, json.loads(config.read_bytes()))
+        if files.sample_rate > 0:
+            return files
+    except (KeyError, TypeError):
+        pass
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read the voice '{voice}': {error}") from error
+    raise ConfigError(f"the config of the voice '{voice}' has no audio.sample_rate")
