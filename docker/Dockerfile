@@ -20,5 +20,7 @@ RUN ln -s /opt/venv/bin/ray /opt/venv/bin/omni-runtime /usr/local/bin/ \
 USER 1000
 WORKDIR /home/omni
 ENV PATH=/opt/venv/bin:$PATH HF_HOME=/models RAY_USAGE_STATS_ENABLED=0
+# Without this, Ray runs the stages at nice 15, below every other process.
+ENV RAY_worker_niceness=0
 EXPOSE 8000
 CMD ["omni-runtime", "serve", "--host", "0.0.0.0", "--port", "8000"]

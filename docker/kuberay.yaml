@@ -14,6 +14,8 @@ spec:
         containers:
           - name: ray-head
             image: omni-runtime:0.1.0
+            env:
+              - {name: RAY_worker_niceness, value: "0"}
             ports:
               - {name: gcs-server, containerPort: 6379}
             resources:
@@ -30,6 +32,8 @@ spec:
           containers:
             - name: ray-worker
               image: omni-runtime:0.1.0
+              env:
+                - {name: RAY_worker_niceness, value: "0"}
               resources:
                 limits: {cpu: "12", memory: 64Gi, nvidia.com/gpu: "2"}
               volumeMounts:
@@ -78,6 +82,7 @@ spec:
               exec omni-runtime serve --host 0.0.0.0 --port 8000 \
                 --ray-address omni-head-svc:6379 --deploy-config /config/deploy.yaml
           env:
+            - {name: RAY_worker_niceness, value: "0"}
             - {name: RAY_AUTH_MODE, value: token}
             - name: RAY_AUTH_TOKEN
               valueFrom:
@@ -85,6 +90,10 @@ spec:
             - name: OMNI_RUNTIME_API_KEY
               valueFrom:
                 secretKeyRef: {name: omni-secrets, key: api_key}
+            # For a gated model. The gateway passes it on to its stages.
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: omni-secrets, key: hf_token, optional: true}
           ports:
             - {name: http, containerPort: 8000}
           # The first start downloads the weights.

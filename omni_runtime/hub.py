@@ -1,6 +1,7 @@
 """Model files, from a folder or from the Hugging Face hub, which is asked only for what is new."""
 
 import json
+import os
 import re
 import threading
 import time
@@ -46,6 +47,15 @@ _downloading = _Stopwatch()
 def download_seconds() -> float:
     """How long this process has waited for the hub so far."""
     return _downloading.seconds()
+
+
+def use_token_if_none(token: str) -> None:
+    """A token that this machine has, in a variable or from a login, is kept."""
+    if not os.environ.get("HF_TOKEN"):
+        from huggingface_hub import get_token
+
+        if get_token() is None:
+            os.environ["HF_TOKEN"] = token
 
 
 class Repository:

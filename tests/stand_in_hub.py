@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -82,6 +83,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.tokens.add(self.headers.get("Authorization"))
         if hub.silent_for is not None and hub.silent_for in self.path:
             hub.closing.wait()
+            with suppress(OSError):  # A client that is still there would otherwise try again.
+                self.answer(404, b"")
             return
         model, route, revision, name = map(unquote, _ROUTE.match(urlsplit(self.path).path).groups())
         commit = hub.refs.get((model, revision), revision)

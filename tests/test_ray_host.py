@@ -1,8 +1,10 @@
 """What only the Ray host does: processes, shared memory and death."""
 
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -91,3 +93,28 @@ def test_another_program_joins_by_address_and_leaves_ray_running():
     assert ray.nodes()[0]["Alive"]
     with pytest.raises(ConfigError, match="already connected"):
         Omni(deploy_config=TOY, ray_address="127.0.0.1:1")
+
+
+def test_workers_get_the_callers_token_and_run_one_commit(hub, tmp_path, monkeypatch, capfd):
+    """Ray was started without the token, as a cluster is. Each stage has a cache of its own."""
+    keywords = {"model": "some/model", "fetch": "config.json", "report_to": tmp_path}
+    for stage_id in range(3):
+        home = tmp_path / f"node{stage_id}"
+        commit = hub.publish("some/model", {"config.json": stage_id})
+        refs = home / "models--some--model" / "refs"
+        refs.mkdir(parents=True)
+        (refs / "main").write_text(commit)
+        own = {"HF_HUB_CACHE": str(home), "HF_TOKEN_PATH": str(home / "token"), "HF_TOKEN": ""}
+        keywords[f"stage_{stage_id}_env"] = hub.environment | own
+    keywords["stage_1_env"]["HF_TOKEN"] = "hf_of_the_node"
+    (tmp_path / "node2" / "token").write_text("hf_of_a_login")
+    monkeypatch.setenv("HF_TOKEN", secret := "hf_made_up_for_the_caller")
+    with Omni(deploy_config=TOY, **keywords) as omni:
+        shown = [omni.status(), omni.stage_configs, ray._private.state.actors()]
+    assert hub.tokens == {f"Bearer {t}" for t in (secret, "hf_of_the_node", "hf_of_a_login")}
+    reports = [json.loads(path.read_text()) for path in tmp_path.glob("*-*")]
+    assert len(reports) == 3
+    assert len({report["fetched"] for report in reports}) == 1
+    logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
+    shown += [capfd.readouterr(), *(p.read_bytes() for p in logs.rglob("*") if p.is_file())]
+    assert secret not in str(shown)

@@ -10,7 +10,7 @@ from helpers import TOY
 # Ray is imported first, as a user's script might. If the protection has stopped working, the
 # tripwires end the start before anything can leave this machine.
 EMBEDDED = f"""
-import contextlib, json, psutil, ray
+import contextlib, json, os, psutil, ray
 from ray._private import ray_constants, services
 
 def start_process(command, process_type, *args, **kwargs):
@@ -26,6 +26,8 @@ services.start_ray_process = start_process
 assert services.node_ip_address_from_perspective
 services.node_ip_address_from_perspective = look_up_address
 
+os.environ.pop("RAY_worker_niceness", None)
+os.nice(1)
 from omni_runtime import Omni
 with Omni(deploy_config={str(TOY)!r}, ray_address="local") as omni:
     omni.generate("hello")
@@ -37,6 +39,9 @@ with Omni(deploy_config={str(TOY)!r}, ray_address="local") as omni:
             commands.append(" ".join(process.cmdline()[:3]))
     report = dict(
         started=started,
+        nice=[os.nice(0)] + [
+            psutil.Process(stage["replicas"][0]["pid"]).nice() for stage in omni.status()["stages"]
+        ],
         commands=commands,
         addresses=[end.ip for s in sockets for end in (s.laddr, s.raddr) if end],
     )
@@ -52,13 +57,14 @@ def run(script):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_embedded_ray_stays_on_loopback_and_leaves_nothing_running():
+def test_embedded_ray_stays_on_loopback_keeps_the_priority_and_leaves_nothing_running():
     report = run(EMBEDDED)
     assert {"gcs_server", "raylet"} <= set(report["started"]), "the tripwire was not in the path"
     assert not [command for command in report["commands"] if "dashboard.py" in command]
     assert report["addresses"]
     for address in set(report["addresses"]):
         assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback, address
+    assert len(set(report["nice"])) == 1 < len(report["nice"])
     assert report["left"] == []
 
 

@@ -27,6 +27,8 @@ class ToySettings(StageSettings):
     """It loads until this file exists."""
     load_error: str | None = None
     report_to: str | None = None
+    fetch: str | None = None
+    """A file of its model, whose text it reports."""
     broken_while: str | None = None
     """It cannot start while this file exists."""
 
@@ -54,6 +56,8 @@ class Toy(Stage):
                 "share": context.gpu_memory_utilization,
                 "flavour": os.environ.get("TOY_FLAVOUR"),
             }
+            if settings.fetch:
+                given["fetched"] = context.repository.file(settings.fetch).read_text()
             Path(settings.report_to, f"{type(self).__name__}-{os.getpid()}").write_text(
                 json.dumps(given)
             )

@@ -22,7 +22,7 @@ def describe(replicas: list[Replica], states: dict[Address, dict[str, Any]]) -> 
             entry["replicas"].append(
                 {key: state[key] for key in ("pid", "running", "waiting", *TOTALS)}
                 | ({} if replica.is_up else {"running": 0, "waiting": 0})
-                | {"node_id": replica.node_id, "device": plan.device_of(stage)}
+                | {"node_id": replica.node_id, "device": state["device"]}
                 | {"state": replica.state, "restarts": replica.restarts}
             )
             for to, sent in sorted(state["edges"].items()):

@@ -1,7 +1,6 @@
 """Takes one stage through its messages and steps. It has no thread: the runner lends it one."""
 
 import logging
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import psutil
 
 from ..errors import InputError, is_out_of_memory
 from ..stage import Chunk, Request, Stage
@@ -282,5 +282,10 @@ def _lacks_input(run: Run, check: Check) -> bool:
 
 
 def _peak_memory_mb() -> float:
+    try:
+        import resource  # psutil knows the peak only on Windows, which lacks this module.
+    except ImportError:
+        memory = psutil.Process().memory_info()
+        return getattr(memory, "peak_wset", memory.rss) / 2**20
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20

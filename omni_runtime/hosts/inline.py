@@ -1,5 +1,6 @@
 """Every stage on a thread of the caller's process. Chunks are handed over by reference."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,12 @@ from ..deploy.schema import DeployConfig
 from ..hub import download_seconds
 from .base import Host, Listener, StartClock, addresses_of
 from .cores import CoreBoard
+from .cuda import cuda_problem
 from .messages import CALLER, Address, Message
 from .profiling import Recording
 from .worker import Worker
+
+logger = logging.getLogger(__name__)
 
 
 class InlineHost(Host):
@@ -21,7 +25,10 @@ class InlineHost(Host):
     def count_gpus(self) -> int:
         import torch
 
-        return torch.cuda.device_count()
+        if (count := torch.cuda.device_count()) and (problem := cuda_problem()):
+            logger.warning("The stages run on the CPU, as %s", problem)
+            return 0
+        return count
 
     def start(
         self, config: DeployConfig, plans: list[WorkerPlan], listener: Listener, clock: StartClock

@@ -3,11 +3,13 @@
 import os
 import sys
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import ray
+from ray._private.accelerators import NvidiaGPUAcceleratorManager as NvidiaCards
 from ray.experimental import internal_kv
 
 from .. import hub
@@ -15,6 +17,7 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import PipelineKeys
 from . import envelope
 from .cores import CoreBoard, map_counts
+from .cuda import cuda_problem
 from .mailbox import Mailbox
 from .messages import CALLER, Address, Failure, Message, Numbered, Open
 from .profiling import Recording
@@ -85,8 +88,16 @@ class StageActor:
         self._to_caller = Mailbox[Parcel]()
         self._peers: dict[Address, Any] = {}
 
-    def load(self) -> str:
-        """Returns its node's id."""
+    def load(self, hub_token: str | None) -> tuple[str, str | None]:
+        """Returns its node's id, and the reason if it took the CPU in place of its card."""
+        if hub_token:
+            hub.use_token_if_none(hub_token)
+        problem = None
+        # Ray can be told of cards that are not there, and then no driver is at fault.
+        if self._plan.gpu is not None and NvidiaCards.get_current_node_num_accelerators():
+            problem = cuda_problem()
+        if problem:
+            self._plan = replace(self._plan, gpu=None, memory_shares={})
         self._worker = Worker(
             self._plan,
             self._board,
@@ -97,7 +108,7 @@ class StageActor:
             is_replaceable=True,
         )
         self._worker.wait_until_loaded()
-        return ray.get_runtime_context().get_node_id()
+        return ray.get_runtime_context().get_node_id(), problem
 
     @ray.method(concurrency_group="control")
     def meet(self, peers: dict[Address, Any]) -> None:

@@ -19,6 +19,7 @@ from .reaper import children_end_with
 
 _MIN_STORE_BYTES, _MAX_STORE_BYTES = 80 * 2**20, 2 * 2**30
 _LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "[::1]")
+_NICENESS = "RAY_worker_niceness"
 
 _lock = threading.RLock()
 _holders = 0
@@ -86,6 +87,9 @@ def _connection(address: str | None, num_gpus: int | None) -> Iterator[None]:
     with ExitStack() as stack:
         is_local = address is None or address.rpartition(":")[0] in _LOOPBACK_HOSTS
         stack.enter_context(no_outside_contact(loopback=is_local))
+        if address is None and _NICENESS not in os.environ:
+            # Ray adds 15 to its workers' nice value, and any other program then starves speech.
+            stack.enter_context(_environment(_NICENESS, "0"))
         embedded = {
             "include_dashboard": False,
             "object_store_memory": _store_bytes(),

@@ -1,6 +1,7 @@
 """One worker of the plan through all its lives: starts it, reads its output, replaces it."""
 
 import logging
+import os
 import re
 import threading
 from collections.abc import Callable
@@ -28,19 +29,21 @@ class Supervisor:
         self.is_up, self.node_id = False, ""
         self._closing, self._replacing = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
+        self._gpu_problem: str | None = None
         self._launch()
 
     def _launch(self) -> None:
         with self._replacing:  # So that `stop` cannot miss a new actor.
             self._require_open()
             self.actor = self._make_actor()
-            self._loading = self.actor.load.remote()
+            # Ray stores and shows an actor's runtime_env and constructor arguments, but not these.
+            self._loading = self.actor.load.remote(os.environ.get("HF_TOKEN"))
 
     def is_loaded(self, timeout: float) -> bool:
         """Raises the cause if it did not start."""
         self._require_open()
         try:
-            self.node_id = ray.get(self._loading, timeout=timeout)
+            self.node_id, self._gpu_problem = ray.get(self._loading, timeout=timeout)
         except RayTaskError as error:
             kind = ConfigError if isinstance(error.cause, ConfigError) else EngineDeadError
             raise kind(str(error.cause)) from error
@@ -73,6 +76,8 @@ class Supervisor:
         self._thread.start()
 
     def _announce(self) -> None:
+        if self._gpu_problem:
+            logger.warning("'%s' runs on the CPU, as %s", self.plan.name, self._gpu_problem)
         self.is_up = True
         self._listener.on_start(self.plan, self.node_id)
 

@@ -112,9 +112,10 @@ class Worker:
         for lock in self._sending.values():  # The caller may have a chunk that is not counted yet.
             if lock.acquire(timeout=_COUNT_TIMEOUT_S):
                 lock.release()
+        devices = {stage.stage_id: self._plan.device_of(stage) for stage in self._plan.stages}
         return {
             stage_id: runner.status()
-            | {"pid": os.getpid()}
+            | {"pid": os.getpid(), "device": devices[stage_id]}
             | {"edges": {to: dict(sent) for to, sent in dict(self._edges[stage_id]).items()}}
             for stage_id, runner in self._runners.items()
         }
