@@ -51,7 +51,18 @@ class Parrot(Writer):
         text = prompt.text or "".join(p.get("text", "") for p in prompt.messages[-1]["content"])
         if text == "refuse":
             raise InputError("the parrot refuses")
+        if text.startswith("raise "):
+            raise RuntimeError(text)
         return text.split() or ["ok"]
+
+    def step(self):
+        """The word "loop" ends a reply as a repetition would."""
+        chunks = super().step()
+        for chunk in chunks:
+            if chunk.text == "loop ":
+                chunk.finish_reason, chunk.stop_reason = "length", "repetition"
+                self.drop(chunk.request_id)
+        return chunks
 
 
 class Singer(Speaker):

@@ -11,6 +11,7 @@ import pytest
 import soundfile
 from helpers import TOY, chat, live_counts, wait_until
 from playwright.sync_api import expect, sync_playwright
+from server_stages import parrot_engine
 from serving import serving
 from toy_stages import Writer, expected_audio
 
@@ -167,6 +168,17 @@ def test_a_picture_gets_the_engines_text_and_speech(visit, tiny_vlm, tiny_voice,
     assert page.locator(".user img").evaluate("image => image.naturalWidth") == 512
 
 
+def test_a_reply_that_was_cut_says_why(visit):
+    with parrot_engine() as omni, serving(omni) as server:
+        page = visit(server)
+        for count, (text, why) in enumerate(
+            [("a loop", "repeating"), ("enough", "speech was cut")], 1
+        ):
+            ask(page, text)
+            await_replies(page, count)
+            expect(page.locator(".reply .figures").last).to_contain_text(why)
+
+
 def test_speech_has_no_seams_and_can_be_heard_again(visit, echo):
     page, words = visit(echo), "streams without seams"
     ask(page, words)
@@ -258,7 +270,7 @@ def test_markup_stays_text_and_a_refused_turn_can_be_mended(visit, echo):
     assert len(Echo.prompt.messages) == 1
 
     ask(page, "half break-step")
-    expect(alert).to_contain_text("the step broke")
+    expect(alert).to_contain_text("stage 'writer' failed")
     expect(page.locator(".reply .text").last).to_have_text("half")
     assert page.evaluate("scheduled.length") == 0
 

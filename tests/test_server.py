@@ -5,6 +5,7 @@ import io
 import json
 import wave
 
+import httpx2 as httpx
 import numpy as np
 import openai
 import pytest
@@ -15,6 +16,7 @@ from server_stages import Parrot, decoded, parrot_engine, sung, user
 from serving import serving
 
 from omni_runtime import AsyncOmni
+from omni_runtime.samples import sample_image
 from omni_runtime.server.transcripts import Transcripts
 
 WORDS = "one three sixteen to four seventy"
@@ -115,14 +117,64 @@ def test_speech_arrives_before_its_end(server, audio_format):
 
 def test_speech_defaults_and_speed(server):
     assert speak(server).response.headers["content-type"] == "audio/mpeg"
-    cut_short = speak(server, "that is enough of it", response_format="wav")
-    assert cut_short.response.headers["x-finish-reason"] == "length"
     for speed in (0.25, 1.5, 4):
         with wave.open(io.BytesIO(speak(server, response_format="wav", speed=speed).content)) as f:
             count, samples = f.getnframes(), np.frombuffer(f.readframes(-1), "<i2")
         assert count == len(samples) == pytest.approx(len(sung(WORDS)) / speed, rel=0.1)
         pitch = np.abs(np.fft.rfft(samples)).argmax() * 24000 / count
         assert pitch == pytest.approx(480, abs=5)
+
+
+@pytest.mark.parametrize(
+    ("text", "reasons"),
+    [
+        ("all is said", ("stop", None)),
+        ("a loop of it", ("length", "repetition")),
+        ("that is enough of it", ("length", "incomplete_speech")),
+    ],
+)
+def test_a_chat_says_how_it_ended(server, text, reasons):
+    *_, last = ask(server, text, stream=True, **SPOKEN)
+    for choice in (ask(server, text, **SPOKEN).choices[0], last.choices[0]):
+        assert (choice.finish_reason, choice.stop_reason) == reasons
+
+
+def test_speech_that_was_cut_never_passes_for_whole(server):
+    text, reasons = "that is enough of it", ("length", "incomplete_speech")
+    headers = speak(server, text, response_format="wav").response.headers
+    assert (headers["x-finish-reason"], headers["x-stop-reason"]) == reasons
+    done = events(speak(server, text, stream_format="sse").text)[-1]
+    assert (done["finish_reason"], done["stop_reason"]) == reasons
+    heard, body = bytearray(), {"input": text, "response_format": "pcm"}
+    with (
+        server.http.stream("POST", "/v1/audio/speech", json=body) as response,
+        pytest.raises(httpx.RemoteProtocolError, match="incomplete"),
+    ):
+        for piece in response.iter_raw():
+            heard += piece
+    assert heard == sung("that is enough").tobytes()
+
+
+def test_a_transcript_that_was_cut_says_so(server):
+    create = server.client.audio.transcriptions.with_raw_response.create
+    fields, reasons = {"model": "", "file": clip(9), "language": "loop"}, ("length", "repetition")
+    for result in (create(**fields).parse(), list(create(**fields, stream=True).parse())[-1]):
+        assert (result.finish_reason, result.stop_reason) == reasons
+    headers = create(**fields, response_format="text").headers
+    assert (headers["x-finish-reason"], headers["x-stop-reason"]) == reasons
+
+
+def test_detail_and_a_random_seed_reach_the_stage(server):
+    sample_image().save(file := io.BytesIO(), "png")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    details = ["low", "auto", "high"]
+    parts = [{"type": "image_url", "image_url": {"url": url, "detail": d}} for d in details]
+    server.client.chat.completions.create(model="omni", messages=user(*parts))
+    assert Parrot.requests[-1].prompt.image_details() == details
+    for seed in (-1, -1, 7):
+        speak(server, "a", extra_body={"seed": seed})
+    seeds = [request.sampling.seed for request in Parrot.requests[-3:]]
+    assert (len({-1, *seeds}), seeds[-1]) == (4, 7)
 
 
 def test_a_voice_is_a_name_on_offer_or_a_clip(server):
@@ -264,6 +316,8 @@ def test_a_bad_speech_request(server, fields, param, problem):
         ({"sampling_params_list": [{"stop_token_ids": [1] * 4097}]}, "4,096"),
         ({"allowed_token_ids": [1] * 4097}, "4,096"),
         ({"logit_bias": dict.fromkeys(range(4097), 1)}, "4,096"),
+        ({"sampling_params_list": [{"extra_args": {"a": "a" * 2**18}}]}, "262,144 bytes"),
+        ({"chat_template_kwargs": {"enable_thinking": "a" * 2**18}}, "262,144 bytes"),
         ({"sampling_params_list": [{}] * 65}, "at most 64"),
         ({"sampling_params_list": [{"prompt_logprobs": 1}]}, "not supported"),
         ({"sampling_params_list": [{}] * 4}, "4 entries for 3"),

@@ -5,9 +5,11 @@ import base64
 import io
 import os
 import socket
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from ipaddress import ip_network
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -221,7 +223,7 @@ def test_headers_are_capped(strict):
 
 def test_the_key_guards_all_but_the_probes_and_the_page(strict):
     with serving(strict.omni, api_key=["one", "two"], enable_profiler=True) as server:
-        paths = {route.path for route in server.server.config.app.routes}
+        paths = {route.path for route in server.server.config.app.app.routes}
         statuses = {path: server.http.get(path).status_code for path in paths}
         open_paths = {path for path, status in statuses.items() if status != 401}
         assert open_paths == {"/", "/playground/{name}", "/health", "/metrics"}
@@ -254,6 +256,22 @@ def test_a_wider_address_without_a_key_warns(monkeypatch, capsys):
     for flags, warns in [([], True), (["--api-key", "k"], False)]:
         assert main(["serve", "--port", "0", *flags, "some/model"])
         assert ("has no API key" in capsys.readouterr().err) == warns
+
+
+def test_serve_starts_without_posix_calls_and_then_refuses_local_files(monkeypatch, capsys):
+    def stop(*_, **__):
+        raise ConfigError("far enough")
+
+    monkeypatch.setattr("omni_runtime.cli.serve.sys", Mock(platform="win32", stderr=sys.stderr))
+    monkeypatch.setitem(sys.modules, "resource", None)
+    monkeypatch.setattr(os, "supports_dir_fd", set())
+    monkeypatch.setattr("omni_runtime.AsyncOmni.from_cli_args", stop)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    assert main(["serve", "--port", "0"]) == 1
+    assert "far enough" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["serve", "--allowed-local-media-path", "."])
+    assert "cannot keep links" in capsys.readouterr().err
 
 
 def test_a_port_is_held_while_the_stages_load_and_is_free_once_the_server_ends(strict):

@@ -77,7 +77,7 @@ def test_an_error_has_its_status_before_the_first_bytes_and_is_noticed_later(ser
         ask(server, "forever", **brief)
     with pytest.raises(openai.BadRequestError, match="refuses"):
         ask(server, "refuse", stream=True)
-    with pytest.raises(openai.InternalServerError, match=r"500.*the relay broke"):
+    with pytest.raises(openai.InternalServerError, match=r"500.*stage 'relay' failed"):
         speak(server, "break-relay")
 
     go = tmp_path / "go"
@@ -92,7 +92,7 @@ def test_an_error_has_its_status_before_the_first_bytes_and_is_noticed_later(ser
 
     stream = ask(server, late, stream=True)
     go.touch()
-    with pytest.raises(openai.APIError, match="the step broke"):
+    with pytest.raises(openai.APIError, match="stage 'writer' failed"):
         list(stream)
     last = events(broken_speech(stream_format="sse"))[-1]
     assert (last["type"], last["error"]["code"]) == ("speech.audio.error", "stage_failed")
@@ -116,10 +116,10 @@ def test_health_follows_the_replicas(server):
     for plan in [first, second] * 4:
         coordinator.on_death(plan, "the speaker is out of breath", while_starting=True)
     assert health() == (503, "unhealthy")
-    assert "out of breath" in server.http.get("/health").json()["error"]["message"]
+    assert "'speaker' keeps failing" in server.http.get("/health").json()["error"]["message"]
     with serving(server.omni, api_key=["secret"]) as guarded:
         assert guarded.http.get("/health").json() == {"status": "unhealthy"}
-    with pytest.raises(openai.InternalServerError, match=r"503.*out of breath"):
+    with pytest.raises(openai.InternalServerError, match=r"503.*'speaker' keeps failing"):
         speak(server)
     assert ask(server).choices[0].message.content == f"{WORDS} "
     for plan in (first, second):

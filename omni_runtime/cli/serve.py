@@ -7,7 +7,6 @@ import json
 import math
 import os
 import re
-import resource
 import signal
 import sys
 from contextlib import suppress
@@ -72,6 +71,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         metavar="BYTES",
         help=f"for a body and the media that it names (default: {usual.max_request_bytes})",
+    )
+    add(
+        "--total-request-bytes",
+        type=positive_int,
+        metavar="BYTES",
+        help="for those of all requests; past it, they wait (default: 4 x --max-request-bytes)",
     )
     add(
         "--media-timeout",
@@ -145,10 +150,17 @@ def _settings(args: argparse.Namespace) -> ServerSettings:
         if not os.environ[variable].strip():  # Most likely a secret that failed to load.
             raise ConfigError(f"{variable} is empty; give it a key, or unset it")
         given["api_key"] = [os.environ[variable].strip()]
-    return ServerSettings(**{name: value for name, value in given.items() if value is not None})
+    settings = ServerSettings(**{name: value for name, value in given.items() if value is not None})
+    if (settings.total_request_bytes or math.inf) < settings.max_request_bytes:
+        args.usage_error("--total-request-bytes must be at least --max-request-bytes")
+    return settings
 
 
 def _allow_many_connections() -> None:
+    if sys.platform == "win32":  # It has no such limit.
+        return
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
@@ -197,6 +209,8 @@ def _domain(text: str) -> str:
 
 
 def _folder(text: str) -> Path:
+    if os.open not in os.supports_dir_fd:
+        raise argparse.ArgumentTypeError("this system cannot keep links from leading out of it")
     _require(text and Path(text).expanduser().is_dir(), "a folder that exists", text)
     return Path(text).expanduser().absolute()
 

@@ -11,13 +11,17 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, JSONResponse
+from starlette.types import ASGIApp
 
-from ..errors import EngineDeadError, EngineGenerateError, InputError
+from ..errors import EngineDeadError, EngineError, InputError
+from .budget import Share
 from .chat import chat_completions
+from .endpoint import Endpoint
 from .errors import ApiError, as_api_error
-from .exchange import Endpoint, read_body
+from .exchange import read_body
 from .fields import Fields
 from .guard import Guard
+from .request_ids import RequestIds
 from .service import Service
 from .speech import speech
 from .transcriptions import transcriptions
@@ -36,10 +40,17 @@ _PAGE_HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
+# Not the system's table: on Windows it may call a script plain text, which a browser will not run.
+_PAGE_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 _HEALTH_WAIT_S = 0.8  # Kubernetes gives a probe one second.
 
 
-def build_app(service: Service, on_loopback: bool) -> FastAPI:
+def build_app(service: Service, on_loopback: bool) -> ASGIApp:
     # No generated docs: their page loads scripts from elsewhere.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for path, handler in _HANDLERS.items():
@@ -50,9 +61,8 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
     _add_playground(app)
     if service.settings.enable_profiler or service.settings.profiler_stages:
         _add_profiling(app, service)
-    for kind in (HTTPException, ApiError, InputError, EngineDeadError, EngineGenerateError):
+    for kind in (HTTPException, ApiError, InputError, EngineError, OSError, Exception):
         app.add_exception_handler(kind, _error_response)
-    app.add_exception_handler(Exception, _error_response)
     app.add_middleware(Guard, settings=service.settings, on_loopback=on_loopback)
     if origins := service.settings.allowed_origins:
         app.add_middleware(
@@ -60,14 +70,14 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
             allow_origins=origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Finish-Reason"],
+            expose_headers=["Retry-After", "X-Finish-Reason", "X-Stop-Reason", "X-Request-Id"],
         )
-    return app
+    return RequestIds(app)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return as_api_error(error).response()
+        return as_api_error(error, request.scope["request_id"]).response()
     path = request.scope["path"]
     hint = "; start the server with --enable-profiler" if path.endswith("_profile") else ""
     problem = f"there is no route {request.method} {path}{hint}"
@@ -98,7 +108,7 @@ def _add_listings(app: FastAPI, service: Service) -> None:
 
 def _add_operations(app: FastAPI, service: Service) -> None:
     @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Any:
+    async def health(request: Request) -> Any:
         try:
             await service.omni.check_health()
             with suppress(TimeoutError):
@@ -107,8 +117,8 @@ def _add_operations(app: FastAPI, service: Service) -> None:
                 if all(replica["state"] == "running" for replica in replicas):
                     return {"status": "healthy"}
         except EngineDeadError as error:
-            # This route needs no key, and a stage's error may name the server's files.
-            cause = {} if service.settings.api_key else as_api_error(error).body()
+            told = as_api_error(error, request.scope["request_id"])
+            cause = {} if service.settings.api_key else told.body()  # This route needs no key.
             return JSONResponse({"status": "unhealthy"} | cause, 503)
         return {"status": "degraded"}
 
@@ -131,7 +141,11 @@ class _ProfileRequest(Fields):
 
 def _add_profiling(app: FastAPI, service: Service) -> None:
     async def stages(request: Request, usual: Sequence[int] | None = None) -> Sequence[int] | None:
-        body = await read_body(request.headers, request.receive, service.settings)
+        share = Share(service.budget)
+        try:
+            body = await read_body(request.headers, request.receive, share)
+        finally:
+            share.release()
         chosen = _ProfileRequest.from_body(body or b"{}").stages
         return usual if chosen is None else chosen
 
@@ -143,21 +157,19 @@ def _add_profiling(app: FastAPI, service: Service) -> None:
 
     @app.post("/stop_profile")
     async def stop_profile(request: Request) -> Any:
-        try:
-            paths = await service.omni.stop_profile(stages=await stages(request))
-        except OSError as error:
-            raise ApiError(f"cannot write the profile: {error}", status=500) from error
+        paths = await service.omni.stop_profile(stages=await stages(request))
         return {"status": "SUCCESS", "files": [str(path) for path in paths]}
 
 
 def _add_playground(app: FastAPI) -> None:
-    files = {path.name: path for path in _PLAYGROUND.glob("*") if path.is_file()}
+    files = {path.name: path for path in _PLAYGROUND.iterdir() if path.suffix in _PAGE_TYPES}
 
     @app.get("/playground/{name}")
     async def asset(name: str) -> Response:
         if name not in files:
             raise HTTPException(404)
-        return FileResponse(files[name], headers=_PAGE_HEADERS)
+        media_type = _PAGE_TYPES[files[name].suffix]
+        return FileResponse(files[name], headers=_PAGE_HEADERS, media_type=media_type)
 
     @app.get("/")
     async def page() -> Response:

@@ -1,9 +1,10 @@
 """Speech as a whole file, or as one continuous stream, in the formats that OpenAI has."""
 
 import asyncio
-import io
 import struct
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ import av
 import numpy as np
 
 from ..stage import SAMPLE_RATE
+from .spool import Spool
 from .wire import off_loop_if_large, to_base64
 
 AudioFormat = Literal["wav", "mp3", "flac", "opus", "aac", "pcm", "pcm16"]
@@ -35,13 +37,44 @@ _UNKNOWN_SIZE = 2**32 - 1
 _NO_SAMPLES = np.zeros(0, np.float32)
 
 
-async def encode_file(pieces: list[np.ndarray], audio_format: str) -> bytes:
-    """Its header states its length."""
-    if audio_format in _COMPRESSED:
-        return await asyncio.to_thread(_compressed_file, pieces, audio_format)
-    size = sum(piece.nbytes for piece in pieces)
-    pcm = await off_loop_if_large(size, lambda: b"".join(_pcm(piece) for piece in pieces))
-    return _wav_header(len(pcm)) + pcm if audio_format == "wav" else pcm
+class AudioFile:
+    """A whole file, whose header states its length."""
+
+    def __init__(self, audio_format: str) -> None:
+        self._format, self._pcm, self._file = audio_format, Spool(), Spool()
+        self.num_samples = 0
+
+    async def add(self, samples: np.ndarray) -> None:
+        self._pcm.append(await off_loop_if_large(samples.nbytes, _pcm, samples))
+        self.num_samples += len(samples)
+
+    async def finish(self) -> Iterator[bytes]:
+        """The file, in pieces whose base64 can be joined."""
+        if self._format in _COMPRESSED:
+            await asyncio.to_thread(self._compress)
+            return self._file.drain()
+        header = _wav_header(len(self._pcm)) if self._format == "wav" else b""
+        return _in_threes(chain([header], self._pcm.drain()))
+
+    def _compress(self) -> None:
+        compressor = _Compressor(self._file.file, self._format)
+        for piece in self._pcm.drain():
+            compressor.write(piece)
+        compressor.close()
+
+    def close(self) -> None:
+        self._pcm.close()
+        self._file.close()
+
+
+def _in_threes(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for piece in pieces:
+        data = rest + piece
+        cut = len(data) - len(data) % 3
+        rest = data[cut:]
+        yield data[:cut]
+    yield rest
 
 
 class AudioStream:
@@ -73,7 +106,7 @@ class AudioStream:
         if self._compressor is None:
             pipe = SimpleNamespace(write=self._written.append)
             self._compressor = _Compressor(pipe, self._format)
-        self._compressor.write(samples)
+        self._compressor.write(_pcm(samples))
         if last:
             self._compressor.close()
 
@@ -87,15 +120,15 @@ class _Compressor:
         )
         self._position = 0
 
-    def write(self, samples: np.ndarray) -> None:
-        if len(samples):
-            values = np.frombuffer(_pcm(samples), "<i2")
+    def write(self, pcm: bytes) -> None:
+        if pcm:
+            values = np.frombuffer(pcm, "<i2")
             self._file.mux(self._track.encode(_frame(values, "s16", self._position)))
-            self._position += len(samples)
+            self._position += len(values)
 
     def close(self) -> None:
         if not self._position:  # No player opens a file without a frame.
-            self.write(np.zeros(SAMPLE_RATE // 10, np.float32))
+            self.write(bytes(2 * SAMPLE_RATE // 10))
         self._file.mux(self._track.encode(None))
         self._file.close()
 
@@ -136,15 +169,6 @@ def _frame(samples: np.ndarray, sample_format: str, position: int) -> av.AudioFr
     frame = av.AudioFrame.from_ndarray(samples[None], sample_format, "mono")
     frame.sample_rate, frame.time_base, frame.pts = SAMPLE_RATE, Fraction(1, SAMPLE_RATE), position
     return frame
-
-
-def _compressed_file(pieces: list[np.ndarray], audio_format: str) -> bytes:
-    file = io.BytesIO()
-    compressor = _Compressor(file, audio_format)
-    for piece in pieces:
-        compressor.write(piece)
-    compressor.close()
-    return file.getvalue()
 
 
 def _pcm(samples: np.ndarray) -> bytes:

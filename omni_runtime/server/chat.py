@@ -2,50 +2,61 @@
 
 import time
 import uuid
+from base64 import b64encode
 from collections.abc import AsyncIterator
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from ..outputs import CompletionOutput, OmniRequestOutput
 from ..stage import SAMPLE_RATE, Logprob
-from .audio_formats import AudioStream, encode_file
+from .audio_formats import AudioFile, AudioStream
 from .chat_request import ChatRequest
+from .endings import ending
 from .exchange import Exchange
-from .service import Service
+from .service import Deltas, Service
+from .spool import Spool
 from .transcripts import LIFETIME_S
-from .wire import END_OF_EVENTS, event, off_loop_if_large, to_base64, to_json
+from .wire import END_OF_EVENTS, LongJson, event, json_pieces, off_loop_if_large, to_base64, to_json
 
 _Deltas = AsyncIterator[OmniRequestOutput]
+_KIND = "chatcmpl"
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity.
 
 
 async def chat_completions(service: Service, exchange: Exchange) -> None:
-    size = len(exchange.body)
-    request = await off_loop_if_large(size, ChatRequest.from_body, exchange.body)
-    service.check_model(request.model)
-    reply, sampling = _Reply(service, request), request.sampling()
-    prompt = await service.guarded_prompt(
-        request.prompt(reply.outputs, service.transcripts),
-        size,
-        request.audio.voice or request.voice,
-        request.audio.ref_audio or request.ref_audio,
-    )
-    async with service.generate(prompt, sampling, reply.id) as deltas:
+    reply, generation = await _begin(service, exchange)
+    async with generation as deltas:
         try:
-            if request.stream:
-                # Only a later stage can refuse a clip, and that should still be a 400.
-                await reply.stream(deltas, exchange, wait_for_audio=isinstance(prompt.voice, bytes))
-            else:
-                await exchange.reply(await reply.whole(deltas))
+            await reply.send(deltas, exchange)
         finally:  # A reply that its listener cut short belongs to the history too.
             if reply.spoken and exchange.media_type:
                 service.transcripts.keep(reply.audio_id, reply.text)
 
 
+async def _begin(service: Service, exchange: Exchange) -> tuple["_Reply", Deltas]:
+    """The request and its base64 are freed on return."""
+    size = exchange.share.size
+    request = await off_loop_if_large(size, ChatRequest.from_body, exchange.take_body())
+    service.check_model(request.model)
+    reply, sampling = _Reply(service, request, exchange.id), request.sampling()
+    prompt = await service.guarded_prompt(
+        exchange,
+        request.prompt(reply.outputs, service.transcripts),
+        request.audio.voice or request.voice,
+        request.audio.ref_audio or request.ref_audio,
+    )
+    # Only a later stage can refuse a clip, and that should still be a 400.
+    reply.waits_for_audio = isinstance(prompt.voice, bytes)
+    return reply, service.generate(exchange, prompt, sampling, _KIND)
+
+
 class _Reply:
-    def __init__(self, service: Service, request: ChatRequest) -> None:
-        self._request = request
+    def __init__(self, service: Service, request: ChatRequest, request_id: str) -> None:
+        self._is_streamed, self._with_usage = request.stream, request.stream_options.include_usage
+        self._with_logprobs, self._top_logprobs = request.logprobs, request.top_logprobs
+        self.waits_for_audio = False
         self._vllm_style = service.settings.response_style == "vllm-omni"
         asked = request.modalities or (service.output_types if self._vllm_style else ["text"])
         for kind in asked:
@@ -55,9 +66,9 @@ class _Reply:
         self.outputs: list[str] = list(service.output_types) if self.spoken else ["text"]
         raw = request.stream and not self._vllm_style
         self._format = request.audio.format or ("pcm16" if raw else "wav")
-        self.id, self.audio_id = f"chatcmpl-{uuid.uuid4().hex}", f"audio_{uuid.uuid4().hex}"
+        self.audio_id = f"audio_{uuid.uuid4().hex}"
         self._head = {
-            "id": self.id,
+            "id": f"{_KIND}-{request_id}",
             "object": "chat.completion.chunk" if request.stream else "chat.completion",
             "created": int(time.time()),
             "model": request.model or service.model_names[0],
@@ -70,35 +81,40 @@ class _Reply:
     def text(self) -> str:
         return "".join(self._texts)
 
-    async def whole(self, deltas: _Deltas) -> bytes:
-        pieces, logprobs = [], []
-        async for delta in deltas:
-            if (samples := self._take(delta)) is not None:
-                pieces.append(samples)
-            else:
-                logprobs += self._logprobs(delta.outputs[0])
+    async def send(self, deltas: _Deltas, exchange: Exchange) -> None:
+        if self._is_streamed:
+            await self._stream(deltas, exchange)
+            return
+        with closing(AudioFile(self._format)) as audio, closing(Spool()) as logprobs:
+            async for delta in deltas:
+                if (samples := self._take(delta)) is not None:
+                    await audio.add(samples)
+                elif entries := self._logprobs(delta.outputs[0]):
+                    logprobs.append((b"," if logprobs else b"") + to_json(entries)[1:-1])
+            await exchange.reply(json_pieces(await self._whole(audio, logprobs)))
+
+    async def _whole(self, audio: AudioFile, logprobs: Spool) -> dict[str, Any]:
         content = self.text if self._written else None
         message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
+        listed = {"content": LongJson([b"["], logprobs.drain(), [b"]"])}
         choice = {
             "index": 0,
             "message": message,
-            "logprobs": {"content": logprobs} if self._request.logprobs else None,
-            "finish_reason": self._finish_reason(),
+            "logprobs": listed if self._with_logprobs else None,
+            **ending(self._finals),
         }
-        data = await encode_file(pieces, self._format) if self.spoken else b""
         if self.spoken:
             message["audio"] = {
                 "id": self.audio_id,
-                "data": await off_loop_if_large(len(data), to_base64, data),
+                "data": LongJson([b'"'], map(b64encode, await audio.finish()), [b'"']),
                 "expires_at": self._expires_at,
                 "transcript": self.text,
             }
-            choice["audio_metadata"] = self._audio_metadata(sum(map(len, pieces)))
+            choice["audio_metadata"] = self._audio_metadata(audio.num_samples)
         totals = {"usage": self._usage(), "metrics": self._finals[-1].metrics}
-        body = self._head | {"choices": [choice]} | totals
-        return await off_loop_if_large(len(data), to_json, body)
+        return self._head | {"choices": [choice]} | totals
 
-    async def stream(self, deltas: _Deltas, exchange: Exchange, wait_for_audio: bool) -> None:
+    async def _stream(self, deltas: _Deltas, exchange: Exchange) -> None:
         audio = AudioStream(self._format)
         opening: dict[str, Any] = {"role": "assistant", "content": "" if self._written else None}
         own_audio = self.spoken and not self._vllm_style
@@ -110,16 +126,16 @@ class _Reply:
                 unsent.append(self._text_event(delta.outputs[0]))
             elif len(samples) or delta.finished:
                 unsent.append(await self._audio_event(audio, samples, delta.finished))
-                wait_for_audio = False
-            if not wait_for_audio and unsent:
+                self.waits_for_audio = False
+            if not self.waits_for_audio and unsent:
                 await exchange.write(b"".join(unsent))
                 unsent.clear()
         if own_audio:
-            closing = {"data": "", "transcript": "", "expires_at": self._expires_at}
-            unsent.append(self._event({"audio": closing}, "audio"))
+            last = {"data": "", "transcript": "", "expires_at": self._expires_at}
+            unsent.append(self._event({"audio": last}, "audio"))
         metrics = self._finals[-1].metrics
-        unsent.append(self._event({}, finish_reason=self._finish_reason(), metrics=metrics))
-        if self._request.stream_options.include_usage:
+        unsent.append(self._event({}, metrics=metrics, **ending(self._finals)))
+        if self._with_usage:
             unsent.append(event(self._head | {"choices": [], "usage": self._usage()}))
         await exchange.end(b"".join(unsent) + END_OF_EVENTS)
 
@@ -148,7 +164,9 @@ class _Reply:
             )
         if not len(samples):
             return b""
-        file = await encode_file([samples], self._format)
+        with closing(AudioFile(self._format)) as whole:
+            await whole.add(samples)
+            file = b"".join(await whole.finish())
         content = await off_loop_if_large(len(file), to_base64, file)
         metadata = self._audio_metadata(len(samples))
         return self._event({"content": content}, "audio", audio_metadata=metadata)
@@ -165,22 +183,18 @@ class _Reply:
         return event(chunk)
 
     def _logprobs(self, part: CompletionOutput) -> list[dict[str, Any]]:
-        if not self._request.logprobs or not part.logprobs:
+        if not self._with_logprobs or not part.logprobs:
             return []
         listed = []
         for token, entries in zip(part.token_ids, part.logprobs, strict=True):
             best = sorted(entries.values(), key=lambda entry: entry.rank)
-            top = [_logprob(entry) for entry in best[: self._request.top_logprobs]]
+            top = [_logprob(entry) for entry in best[: self._top_logprobs]]
             listed.append(_logprob(entries[token]) | {"top_logprobs": top})
         return listed
 
     def _audio_metadata(self, count: int) -> dict[str, Any]:
         layout = {"sample_rate_hz": SAMPLE_RATE, "channels": 1}
         return {"format": self._format, "frame_count": count, **layout}
-
-    def _finish_reason(self) -> str:
-        ended = all(final.outputs[0].finish_reason == "stop" for final in self._finals)
-        return "stop" if ended else "length"
 
     def _usage(self) -> dict[str, Any]:
         last = self._finals[-1]

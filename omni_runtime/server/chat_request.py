@@ -8,7 +8,7 @@ from ..errors import suggest
 from ..sampling_params import SamplingParams
 from .audio_formats import AudioFormat
 from .errors import ApiError, unsupported
-from .fields import Fields, Voice, sampling_params
+from .fields import PromptFields, Voice, check_small, sampling_params
 from .transcripts import Transcripts
 
 _TEMPLATE_KEYS = {"use_tts_template": "use_tts", "enable_thinking": "enable_thinking"}
@@ -27,9 +27,9 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class ChatRequest(Fields):
+class ChatRequest(PromptFields):
     ignored: ClassVar = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+        {"metadata", "store", "service_tier", "prediction"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
         | {"parallel_tool_calls", "request_id"}
     )
@@ -47,14 +47,12 @@ class ChatRequest(Fields):
     }
 
     messages: list[Any] = Field(min_length=1)
-    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     modalities: list[Literal["text", "audio"]] | None = Field(default=None, min_length=1)
     audio: AudioOptions = AudioOptions()
     voice: Voice | None = None
     ref_audio: str | None = None
-    timeout: float | None = Field(default=None, gt=0)
     mm_processor_kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     sampling_params_list: list[dict[str, Any] | None] = Field(default=[], max_length=_MAX_STAGES)
@@ -101,14 +99,14 @@ class ChatRequest(Fields):
                 problem = f"unknown key '{key}'; {suggest(key[:100], _TEMPLATE_KEYS)}"
                 raise ApiError(f"chat_template_kwargs: {problem}", "chat_template_kwargs")
             options[_TEMPLATE_KEYS[key]] = value
-        return {
+        check_small("mm_processor_kwargs", options)
+        return self.prompt_keys() | {
             "messages": [
                 _with_words(message, f"messages[{index}]", transcripts)
                 for index, message in enumerate(self.messages)
             ],
             "modalities": modalities,
             "mm_processor_kwargs": options,
-            "timeout": self.timeout,
         }
 
 

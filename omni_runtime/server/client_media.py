@@ -4,14 +4,15 @@ import asyncio
 import os
 import re
 import stat
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import unquote
 
 from ..errors import InputError
 from ..media.sources import decode_data_url
-from ..prompts import Prompt
+from .budget import Share
 from .download import download
 from .errors import ApiError
 from .settings import ServerSettings
@@ -23,59 +24,46 @@ _LOCAL_URL = re.compile(r"file:(//(localhost)?)?(?=/)", re.IGNORECASE)
 
 
 class ClientMedia:
-    """One request's media. They share one cap on bytes with its body, and one on time."""
+    """One request's media. They are charged to its share, and have one cap on time."""
 
-    def __init__(self, settings: ServerSettings, body_bytes: int) -> None:
-        self._settings, self._room = settings, settings.max_request_bytes - body_bytes
-        self._deadline = asyncio.get_running_loop().time() + settings.media_timeout
+    def __init__(self, settings: ServerSettings, share: Share) -> None:
+        self._settings, self._share = settings, share
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def resolve(self, prompt: Prompt) -> Prompt:
-        reads = {
-            kind: [
-                asyncio.create_task(self.read(source, f"{kind} {index}"))
-                for index, source in enumerate(sources)
-            ]
-            for kind, sources in prompt.media.items()
-        }
-        tasks = [task for of_kind in reads.values() for task in of_kind]
+    async def resolve(self, sources: Mapping[str, Any]) -> dict[str, bytes]:
+        """Each is given with the name by which an error tells of it."""
+        found, elsewhere = {}, {}
+        for name, source in sources.items():
+            with _named(name):
+                if isinstance(source, bytes):
+                    found[name] = source
+                elif not isinstance(source, str):  # A list could hold paths, as a video's frames.
+                    raise InputError("it must be a URL, as a string")
+                elif source[:5].lower() == "data:":
+                    found[name] = await off_loop_if_large(len(source), decode_data_url, source)
+                else:
+                    elsewhere[name] = source
+        return found | await self._fetch_all(elsewhere) if elsewhere else found
+
+    async def _fetch_all(self, sources: Mapping[str, str]) -> dict[str, bytes]:
+        seconds = self._settings.media_timeout
+        late = f"the media took more than {seconds:g} s to fetch (--media-timeout)"
+        tasks = [asyncio.create_task(self._fetch(*named)) for named in sources.items()]
         try:
-            await asyncio.gather(*tasks)
+            async with self._share.arriving(lambda: seconds, lambda: ApiError(late)):
+                return dict(zip(sources, await asyncio.gather(*tasks), strict=True))
         finally:
-            for task in tasks:
-                task.cancel()
-        return replace(prompt, media={kind: [t.result() for t in reads[kind]] for kind in reads})
+            while tasks:
+                tasks.pop().cancel()
 
-    async def read(self, source: Any, name: str) -> bytes:
-        try:
-            async with self._turns:
-                return await self._read(source)
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
-        except TimeoutError:
-            raise InputError(
-                f"{name}: the request's media took more than {self._settings.media_timeout:g} s "
-                "to fetch (--media-timeout)"
-            ) from None
+    async def _fetch(self, name: str, source: str) -> bytes:
+        async with self._turns:
+            with _named(name):
+                if source[:6].lower().startswith(("http:", "https:")):
+                    return await download(source, self._settings, self._share.take)
+                return await self._read_file(source)
 
-    async def _read(self, source: Any) -> bytes:
-        if isinstance(source, bytes):
-            return source
-        if not isinstance(source, str):  # A list could hold paths, as the frames of a video.
-            raise InputError("it must be a URL, as a string")
-        if source[:5].lower() == "data:":
-            return await off_loop_if_large(len(source), decode_data_url, source)
-        async with asyncio.timeout_at(self._deadline):
-            if source[:6].lower().startswith(("http:", "https:")):
-                return await download(source, self._settings, self._spend)
-            return await asyncio.to_thread(self._read_file, source)
-
-    def _spend(self, count: int) -> None:
-        self._room -= count
-        if self._room < 0:
-            raise too_large(self._settings, "the body and its media are")
-
-    def _read_file(self, source: str) -> bytes:
+    async def _read_file(self, source: str) -> bytes:
         if len(source) > _MAX_PATH_LENGTH or not (source[:1] == "/" or _LOCAL_URL.match(source)):
             raise InputError(
                 "it must be a data URL ('data:<type>;base64,<data>'), an http(s) URL, a file URL "
@@ -88,18 +76,30 @@ class ClientMedia:
             )
         named = source if source[0] == "/" else unquote(_LOCAL_URL.sub("", source, count=1))
         try:
-            root, path = Path(os.path.realpath(allowed)), Path(os.path.realpath(named))
-            if not path.is_relative_to(root):  # The same answer whether or not it exists.
-                raise InputError("the file is not under the server's --allowed-local-media-path")
-            with open(_open_below(root, path), "rb") as file:
+            with await asyncio.to_thread(_open_allowed, allowed, named) as file:
                 size = os.fstat(file.fileno()).st_size
-                self._spend(size)
-                return file.read(size)
+                await self._share.take(size)
+                return await asyncio.to_thread(file.read, size)
         except InputError:
             raise
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise InputError(f"cannot open '{named[:200]}': {cause}") from None
+
+
+@contextmanager
+def _named(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _open_allowed(allowed: Path, named: str) -> BinaryIO:
+    root, path = Path(os.path.realpath(allowed)), Path(os.path.realpath(named))
+    if not path.is_relative_to(root):  # The same answer whether or not it exists.
+        raise InputError("the file is not under the server's --allowed-local-media-path")
+    return open(_open_below(root, path), "rb")
 
 
 def _open_below(root: Path, path: Path) -> int:
@@ -116,11 +116,3 @@ def _open_below(root: Path, path: Path) -> int:
         os.close(descriptor)
         raise InputError("it is not a regular file")
     return descriptor
-
-
-def too_large(settings: ServerSettings, subject: str) -> ApiError:
-    return ApiError(
-        f"{subject} over the limit of {settings.max_request_bytes:,} bytes (--max-request-bytes)",
-        status=413,
-        code="request_too_large",
-    )

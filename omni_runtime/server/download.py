@@ -2,9 +2,10 @@
 
 import asyncio
 import functools
+import io
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
@@ -18,14 +19,16 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 5
 _MAX_URL_LENGTH = 16_384
 _CONNECT_TIMEOUT_S = 5
-_READ_BYTES = 2**18
+_READ_BYTES = 2**16
 _GLOBAL_IPV6, _NAT64 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
 # Not public, though `is_global` says so in some versions of Python. The last is Azure's host agent.
 _ALSO_PRIVATE = [ip_network(n) for n in ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32")]
 
+_Spend = Callable[[int], Awaitable[None]]
 
-async def download(url: str, settings: ServerSettings, spend: Callable[[int], None]) -> bytes:
-    """`spend` is told of the bytes before they are kept, and raises when they are too many."""
+
+async def download(url: str, settings: ServerSettings, spend: _Spend) -> bytes:
+    """`spend` is told of the bytes before they are kept. It may wait, or refuse them."""
     try:
         for _ in range(_MAX_REDIRECTS + 1):
             result = await _get(_checked(url, settings), settings, spend)
@@ -98,9 +101,7 @@ async def _connect(
 _tls_context = functools.cache(ssl.create_default_context)
 
 
-async def _get(
-    url: SplitResult, settings: ServerSettings, spend: Callable[[int], None]
-) -> bytes | str:
+async def _get(url: SplitResult, settings: ServerSettings, spend: _Spend) -> bytes | str:
     """The content, or where it has moved to."""
     target = (url.path or "/") + (f"?{url.query}" if url.query else "")
     request = h11.Request(
@@ -115,16 +116,16 @@ async def _get(
         ],
     )
     reader, writer = await _connect(url, settings)
+    http, content = h11.Connection(h11.CLIENT), io.BytesIO()
     try:
-        http, pieces = h11.Connection(h11.CLIENT), []
         writer.write(http.send(request) + (http.send(h11.EndOfMessage()) or b""))
         while not isinstance(part := http.next_event(), h11.EndOfMessage):
             await asyncio.sleep(0)  # One read may hold thousands of tiny parts.
             if part is h11.NEED_DATA:
                 http.receive_data(await reader.read(_READ_BYTES))
             elif isinstance(part, h11.Data):
-                spend(len(part.data))
-                pieces.append(part.data)
+                await spend(len(part.data))
+                content.write(part.data)
             elif isinstance(part, h11.Response) and part.status_code != 200:
                 location = dict(part.headers).get(b"location")
                 if part.status_code not in _REDIRECTS or not location:
@@ -132,6 +133,7 @@ async def _get(
                 return location.decode(errors="replace")
             elif not isinstance(part, h11.Response | h11.InformationalResponse):
                 raise InputError("the URL's server closed the connection")
-        return b"".join(pieces)
+        return content.getvalue()
     finally:
+        content.close()
         writer.transport.abort()

@@ -1,11 +1,13 @@
 """Errors in OpenAI's shape."""
 
+import errno
 import logging
+import os
 from typing import Any
 
 from starlette.responses import Response
 
-from ..errors import EngineDeadError, EngineGenerateError, InputError, RequestTimeoutError
+from ..errors import EngineDeadError, EngineError, InputError, RequestTimeoutError, is_out_of_memory
 from .wire import JSON, to_json
 
 logger = logging.getLogger(__name__)
@@ -14,10 +16,9 @@ _MAX_MESSAGE_LENGTH, _MAX_PARAM_LENGTH = 1000, 200  # Both may quote what the cl
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _ENGINE_ERRORS = (
-    (InputError, 400, None),
     (RequestTimeoutError, 504, "timeout"),
     (EngineDeadError, 503, "engine_unavailable"),
-    (EngineGenerateError, 500, "stage_failed"),
+    (EngineError, 500, "stage_failed"),
 )
 
 
@@ -42,16 +43,26 @@ class ApiError(Exception):
         return Response(to_json(self.body()), self.status, headers, JSON)
 
 
-def as_api_error(error: Exception) -> ApiError:
+def as_api_error(error: Exception, request_id: str) -> ApiError:
+    """Only a refusal's own text is for the client. That of any other error goes to the log."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, InputError):
+        return ApiError(str(error).removeprefix("prompt 0: "))
     for kind, status, code in _ENGINE_ERRORS:
-        if isinstance(error, kind):
-            if status == 500:
-                logger.error("A request failed: %s", error)
-            return ApiError(str(error).removeprefix("prompt 0: "), None, status, code)
-    logger.error("A request failed", exc_info=error)
-    return ApiError("the server failed; its log has the cause", status=500)
+        if isinstance(error, kind):  # The stage has logged its traceback.
+            logger.error("Request %s failed: %s", request_id, str(error).removeprefix("prompt 0: "))
+            return failure(error.summary, request_id, status, code)
+    logger.error("Request %s failed", request_id, exc_info=error)
+    cause = "the server ran out of memory" if is_out_of_memory(error) else "the server failed"
+    if isinstance(error, OSError) and error.errno in errno.errorcode:
+        cause += f": {os.strerror(error.errno)}"
+    return failure(cause, request_id)
+
+
+def failure(cause: str, request_id: str, status: int = 500, code: str | None = None) -> ApiError:
+    """The message has the id too, as it is often all that a user is shown."""
+    return ApiError(f"{cause} (request {request_id} in the server's log)", None, status, code)
 
 
 def unsupported(param: str, advice: str = "leave it out") -> ApiError:

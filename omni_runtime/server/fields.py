@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..errors import InputError, first_problem, suggest
 from ..sampling_params import SamplingParams
+from .budget import FREE_BYTES
 from .errors import ApiError, unsupported
 
 Voice = str | dict[Literal["id"], str]
@@ -52,6 +53,27 @@ class Fields(BaseModel):
         return cls.read(read_json_object(body))
 
 
+class PromptFields(Fields):
+    """What every request to the stages has."""
+
+    model: str | None = None
+    timeout: float | None = Field(default=None, gt=0)
+    user: Any = None
+    safety_identifier: Any = None
+    cache_salt: str | None = None
+
+    def prompt_keys(self) -> dict[str, Any]:
+        """An application's users share its key, so each name that it has for them is a salt."""
+        salt = [self.cache_salt, self.user, self.safety_identifier]
+        return {"timeout": self.timeout, "cache_salt": salt}
+
+
+def check_small(name: str, options: Mapping[str, Any] | None) -> None:
+    """They are kept to the request's end, long after its share of memory is given back."""
+    if options and len(pydantic_core.to_json(options)) > FREE_BYTES:
+        raise ApiError(f"'{name}' may have {FREE_BYTES:,} bytes", name)
+
+
 def read_json_object(body: bytes) -> dict[str, Any]:
     too_many = f"the body has more than {_MAX_JSON_VALUES:,} values"
     if len(body) > _MAX_JSON_MARKS and _most_values(body) > _MAX_JSON_MARKS:
@@ -94,6 +116,7 @@ def sampling_params(values: Mapping[str, Any]) -> SamplingParams:
     params = SamplingParams(**{key: value for key, value in values.items() if value is not None})
     if params.prompt_logprobs is not None:
         raise unsupported("prompt_logprobs")
+    check_small("extra_args", params.extra_args)
     sizes = {
         "stop": sum(map(len, params.stop)),
         "bad_words": sum(map(len, params.bad_words)),

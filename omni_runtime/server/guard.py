@@ -28,7 +28,8 @@ class Guard:
                 headers = Headers(scope=scope)
                 self._check_host(headers)
                 self._check_origin(scope["method"], headers)
-                self._check_key(scope["path"], headers)
+                # Callers are told apart by their key, or else by their address.
+                scope["caller"] = self._checked_key(scope["path"], headers) or _address(scope)
         except ApiError as error:
             await error.response()(scope, receive, send)
         else:
@@ -63,9 +64,9 @@ class Guard:
                 code="origin_not_allowed",
             )
 
-    def _check_key(self, path: str, headers: Headers) -> None:
+    def _checked_key(self, path: str, headers: Headers) -> str | None:
         if not self._keys or path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER):
-            return
+            return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if not any(hmac.compare_digest(given, key) for key in self._keys):
@@ -75,6 +76,11 @@ class Guard:
                 status=401,
                 code="invalid_api_key",
             )
+        return token.strip()
+
+
+def _address(scope: Scope) -> str:
+    return scope["client"][0] if scope.get("client") else ""
 
 
 def _host_name(url: str) -> str:

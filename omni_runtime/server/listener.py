@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import socket
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -49,8 +50,13 @@ def _bind(sock: socket.socket, address: tuple[Any, ...]) -> None:
     try:
         sock.bind(address)
     except OSError:  # The connections of an earlier run may linger.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        _allow_reuse(sock)
         sock.bind(address)
+
+
+def _allow_reuse(sock: socket.socket) -> None:
+    if sys.platform != "win32":  # There it lets a socket take a port that another listens on.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
 def is_loopback(sock: socket.socket) -> bool:
@@ -90,7 +96,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        _allow_reuse(self._sock)
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "server"))
         await super().startup([self._sock])
         self._on_ready()

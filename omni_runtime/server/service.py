@@ -1,11 +1,14 @@
 """The engine as the routes see it: admission, names, voices and guarded prompts."""
 
 import asyncio
+import hashlib
+import os
 import re
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..api.async_omni import AsyncOmni
@@ -13,12 +16,14 @@ from ..errors import suggest
 from ..outputs import OmniRequestOutput
 from ..prompts import ParsedPrompt
 from ..sampling_params import SamplingParams
+from .budget import Budget, Share
 from .client_media import ClientMedia
 from .errors import ApiError
+from .exchange import Exchange
 from .metrics import Metrics
 from .settings import ServerSettings
 from .transcripts import Transcripts
-from .wire import off_loop_if_large
+from .wire import off_loop_if_large, to_json
 
 # OpenAI's own names. Its clients must give one.
 _STOCK_VOICES = frozenset(
@@ -26,24 +31,37 @@ _STOCK_VOICES = frozenset(
 )
 _NAMES_A_CLIP = re.compile(r"/|(data|https?|file):", re.IGNORECASE)
 
+Deltas = aclosing[AsyncGenerator[OmniRequestOutput, None]]
+"""One request's. Leaving the context early aborts it in every stage."""
+
 
 class Service:
     def __init__(self, omni: AsyncOmni, settings: ServerSettings) -> None:
         self.omni, self.settings = omni, settings
         config, stages = omni._config, omni.stage_configs
-        self.model_names = list(settings.served_model_name) or [stages[0].model or config.path.stem]
+        model = stages[0].model or config.path.stem
+        self.model_names = list(settings.served_model_name) or [_without_folders(model)]
+        self._accepted_names = set(settings.served_model_name) or {model, *self.model_names}
         self.output_types = [stage.final_output_type for stage in stages if stage.final_output_type]
         self.voices = omni.voices
         self.created = int(time.time())
         self.transcripts = Transcripts()
+        self.budget = Budget(settings)
         self.stopped = False
         self._max_requests = config.pipeline.max_requests
-        self._in_flight: set[asyncio.Task[None]] = set()
+        self._in_flight: dict[asyncio.Task[None], Exchange] = {}
         self._asking: asyncio.Task[dict[str, Any]] | None = None
         self.metrics = Metrics(self.model_names[0], stages, lambda: len(self._in_flight))
 
-    def admit(self, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
-        if len(self._in_flight) >= self._max_requests:
+    def admit(
+        self, exchange: Exchange, work: Callable[[], Coroutine[Any, Any, None]]
+    ) -> asyncio.Task[None]:
+        taken = len(self._in_flight)
+        if taken >= self._max_requests and not exchange.is_uploading:
+            # Uploads that crawl, or wait for memory, must not keep small requests out.
+            uploading = sum(other.is_uploading for other in self._in_flight.values())
+            taken -= min(uploading, self._max_requests)
+        if taken >= self._max_requests:
             raise ApiError(
                 f"the server is at its limit of {self._max_requests} requests (max_requests); "
                 "try again shortly",
@@ -51,8 +69,8 @@ class Service:
                 code="too_many_requests",
             )
         task = asyncio.create_task(work())
-        self._in_flight.add(task)
-        task.add_done_callback(self._in_flight.discard)
+        self._in_flight[task] = exchange
+        task.add_done_callback(self._in_flight.pop)
         return task
 
     def stop(self) -> None:
@@ -62,7 +80,7 @@ class Service:
             task.cancel()
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
+        if name and name not in self._accepted_names:
             served = ", ".join(f"'{own}'" for own in self.model_names)
             message = f"there is no model '{name[:200]}' here; this server has {served}"
             raise ApiError(message, "model", 404, "model_not_found")
@@ -89,31 +107,37 @@ class Service:
 
     async def guarded_prompt(
         self,
+        exchange: Exchange,
         prompt: Mapping[str, Any],
-        body_bytes: int,
         voice: str | Mapping[Any, str] | None = None,
         ref_audio: str | None = None,
     ) -> ParsedPrompt:
-        """Its media are bytes, and its voice is bytes or one of the stages' own names."""
-        parsed = await off_loop_if_large(body_bytes, self.omni._parse, prompt, 0)
-        media = ClientMedia(self.settings, body_bytes)
-        if "audio" in (parsed.modalities or ()):
-            # Set after parsing, which would take a name for a file in the working directory.
-            parsed = replace(parsed, voice=await self._voice(voice, ref_audio, media))
-        if parsed.prompt.media:
-            parsed = replace(parsed, prompt=await media.resolve(parsed.prompt))
-        return parsed
+        """Its media are bytes, and its voice is bytes or one of the stages' own names.
 
-    async def _voice(
-        self, voice: str | Mapping[Any, str] | None, ref_audio: str | None, media: ClientMedia
-    ) -> str | bytes | None:
-        if ref_audio:
-            return await media.read(ref_audio, "ref_audio")
-        name = voice.get("id") if isinstance(voice, Mapping) else voice
+        It shares cached work with no other caller's prompt, whatever its `cache_salt`.
+        """
+        salt = hashlib.sha256(to_json([exchange.caller, prompt.get("cache_salt")])).hexdigest()
+        prompt = {**prompt, "cache_salt": salt}
+        parsed = await off_loop_if_large(exchange.share.size, self.omni._parse, prompt, 0)
+        media, sources, name = parsed.prompt.media, {}, None
+        if "audio" in (parsed.modalities or ()):
+            name = voice.get("id") if isinstance(voice, Mapping) else voice
+            if ref_audio:
+                sources["ref_audio"], name = ref_audio, None
+            elif name and name not in self.voices and _NAMES_A_CLIP.match(name):
+                sources["voice"], name = name, None
+        own_voice = self._own_voice(name)
+        sources |= {f"{kind} {i}": item for kind in media for i, item in enumerate(media[kind])}
+        found = await ClientMedia(self.settings, exchange.share).resolve(sources)
+        exchange.share.complete()
+        media = {kind: [found[f"{kind} {i}"] for i in range(len(media[kind]))] for kind in media}
+        # The voice is set after parsing, which would take a name for a file in the working folder.
+        clip = found.get("ref_audio", found.get("voice", own_voice))
+        return replace(parsed, prompt=replace(parsed.prompt, media=media), voice=clip)
+
+    def _own_voice(self, name: str | None) -> str | None:
         if not name or name in self.voices:
             return name or None
-        if _NAMES_A_CLIP.match(name):
-            return await media.read(name, "voice")
         name = name[:200]
         if own := next((own for own in self.voices if own.casefold() == name.casefold()), None):
             return own
@@ -123,9 +147,25 @@ class Service:
         raise ApiError(f"there is no voice '{name}'; {hint}", "voice", code="voice_not_found")
 
     def generate(
-        self, prompt: ParsedPrompt, sampling: list[SamplingParams], request_id: str
-    ) -> aclosing[AsyncGenerator[OmniRequestOutput, None]]:
-        """The request's deltas. Leaving the context early aborts it in every stage."""
+        self, exchange: Exchange, prompt: ParsedPrompt, sampling: list[SamplingParams], kind: str
+    ) -> Deltas:
+        """Keep no other reference to the prompt: its media count as freed at the first delta."""
         given: Any = prompt
+        request_id = f"{kind}-{exchange.id}"
         deltas = self.omni.generate(given, None, request_id, sampling_params_list=sampling)
-        return aclosing(self.metrics.observed(deltas))
+        return aclosing(_releasing(exchange.share, self.metrics.observed(deltas)))
+
+
+async def _releasing(
+    share: Share, deltas: AsyncGenerator[OmniRequestOutput, None]
+) -> AsyncGenerator[OmniRequestOutput, None]:
+    async with aclosing(deltas):
+        async for delta in deltas:
+            share.release()
+            yield delta
+
+
+def _without_folders(model: str) -> str:
+    """A hub id as it is, and of a path only the last part."""
+    is_path = os.path.exists(model) or Path(model).is_absolute()  # noqa: PTH110 (it never raises)
+    return Path(os.path.abspath(model)).name if is_path else model  # noqa: PTH100 (nor follows links)

@@ -19,6 +19,8 @@ class ServerSettings:
     allowed_media_domains: Sequence[str] = ()
     allowed_media_networks: Sequence[IPv4Network | IPv6Network] = ()
     max_request_bytes: int = 64_000_000
+    total_request_bytes: int | None = None
+    """By default, room for four of the largest."""
     media_timeout: float = 30
     drain_timeout: float = 25
     response_style: str = "openai"

@@ -1,19 +1,21 @@
 """POST /v1/audio/speech: the given text, as a file, as a stream of bytes or as events."""
 
-import uuid
 from collections.abc import AsyncIterator
+from contextlib import closing
 from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
+from ..errors import EngineGenerateError
 from ..outputs import OmniRequestOutput
 from ..stage import SAMPLE_RATE
-from .audio_formats import MEDIA_TYPES, AudioFormat, AudioStream, Tempo, encode_file
+from .audio_formats import MEDIA_TYPES, AudioFile, AudioFormat, AudioStream, Tempo
+from .endings import ending, ending_headers
 from .errors import ApiError
 from .exchange import Exchange
-from .fields import Fields, Voice, sampling_params
-from .service import Service
+from .fields import PromptFields, Voice, sampling_params
+from .service import Deltas, Service
 from .wire import event, off_loop_if_large
 
 _MAX_CHARACTERS = 4096  # As OpenAI's.
@@ -22,12 +24,11 @@ _STATE_THEIR_LENGTH = ("wav", "flac")  # Some readers refuse them without it.
 _Pieces = AsyncIterator[tuple[np.ndarray, OmniRequestOutput]]
 
 
-class SpeechRequest(Fields):
-    ignored: ClassVar = frozenset({"user", "ref_text"})
+class SpeechRequest(PromptFields):
+    ignored: ClassVar = frozenset({"ref_text"})
     lacking: ClassVar = {"instructions": ("",), "sample_rate": (SAMPLE_RATE,), "max_new_tokens": ()}
 
     input: str
-    model: str | None = None
     voice: Voice | None = None
     ref_audio: str | None = None
     response_format: AudioFormat | None = None
@@ -35,7 +36,6 @@ class SpeechRequest(Fields):
     stream: bool | None = None
     stream_format: Literal["audio", "sse"] | None = None
     seed: int | None = None
-    timeout: float | None = Field(default=None, gt=0)
 
     def delivery(self, vllm_style: bool) -> tuple[str, str | None]:
         """The audio's format, and the stream's if it is streamed."""
@@ -49,20 +49,25 @@ class SpeechRequest(Fields):
 async def speech(service: Service, exchange: Exchange) -> None:
     service.require_output("audio")
     service.require_task("speak")
-    size = len(exchange.body)
-    request = await off_loop_if_large(size, SpeechRequest.from_body, exchange.body)
+    audio_format, stream_format, speed, generation = await _begin(service, exchange)
+    send = {None: _send_file, "audio": _send_bytes, "sse": _send_events}[stream_format]
+    async with generation as deltas:
+        await send(_at_speed(deltas, speed), audio_format, exchange)
+
+
+async def _begin(service: Service, exchange: Exchange) -> tuple[str, str | None, float, Deltas]:
+    """The request and its base64 are freed on return."""
+    size = exchange.share.size
+    request = await off_loop_if_large(size, SpeechRequest.from_body, exchange.take_body())
     service.check_model(request.model)
     if (length := len(request.input)) > _MAX_CHARACTERS:
         problem = f"'input' has {length:,} characters, and the limit is {_MAX_CHARACTERS:,}"
         raise ApiError(f"{problem}; send it in parts", "input")
     sampling = [sampling_params({"seed": request.seed})]
-    prompt = await service.guarded_prompt(
-        {"speak": request.input, "timeout": request.timeout}, size, request.voice, request.ref_audio
-    )
-    audio_format, stream_format = request.delivery(service.settings.response_style == "vllm-omni")
-    send = {None: _send_file, "audio": _send_bytes, "sse": _send_events}[stream_format]
-    async with service.generate(prompt, sampling, f"speech-{uuid.uuid4().hex}") as deltas:
-        await send(_at_speed(deltas, request.speed), audio_format, exchange)
+    given = request.prompt_keys() | {"speak": request.input}
+    prompt = await service.guarded_prompt(exchange, given, request.voice, request.ref_audio)
+    delivery = request.delivery(service.settings.response_style == "vllm-omni")
+    return *delivery, request.speed, service.generate(exchange, prompt, sampling, "speech")
 
 
 async def _at_speed(deltas: AsyncIterator[OmniRequestOutput], speed: float) -> _Pieces:
@@ -77,12 +82,11 @@ async def _at_speed(deltas: AsyncIterator[OmniRequestOutput], speed: float) -> _
 
 
 async def _send_file(pieces: _Pieces, audio_format: str, exchange: Exchange) -> None:
-    sounds = []
-    async for samples, delta in pieces:
-        sounds.append(samples)
-        finish_reason = delta.outputs[0].finish_reason
-    file = await encode_file(sounds, audio_format)
-    await exchange.reply(file, MEDIA_TYPES[audio_format], finish_reason)
+    with closing(AudioFile(audio_format)) as file:
+        async for samples, delta in pieces:
+            await file.add(samples)
+            last = delta
+        await exchange.reply(await file.finish(), MEDIA_TYPES[audio_format], ending_headers(last))
 
 
 async def _send_bytes(pieces: _Pieces, audio_format: str, exchange: Exchange) -> None:
@@ -90,6 +94,9 @@ async def _send_bytes(pieces: _Pieces, audio_format: str, exchange: Exchange) ->
     async for samples, delta in pieces:
         data = await stream.encode(samples, delta.finished)
         await exchange.write(data, MEDIA_TYPES[audio_format])
+    if delta.outputs[0].finish_reason != "stop":  # Only a broken connection can tell the client.
+        cause = "the speech was cut short"
+        raise EngineGenerateError(cause).summarised(cause)
     await exchange.end()
 
 
@@ -103,5 +110,4 @@ async def _send_events(pieces: _Pieces, audio_format: str, exchange: Exchange) -
     read = delta.metrics["num_tokens_in"]
     num_codes = delta.metrics["stage_metrics"][str(delta.stage_id)]["num_tokens_out"]
     usage = {"input_tokens": read, "output_tokens": num_codes, "total_tokens": read + num_codes}
-    done = {"usage": usage, "finish_reason": delta.outputs[0].finish_reason}
-    await exchange.end(event({"type": "speech.audio.done"} | done))
+    await exchange.end(event({"type": "speech.audio.done", "usage": usage} | ending([delta])))

@@ -1,7 +1,6 @@
 """POST /v1/audio/transcriptions: the words of an uploaded clip."""
 
 import asyncio
-import uuid
 from collections.abc import AsyncGenerator
 from typing import Any, ClassVar, Literal
 
@@ -9,10 +8,11 @@ from pydantic import Field
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
+from .endings import ending, ending_headers
 from .errors import ApiError
 from .exchange import Exchange
-from .fields import Fields, sampling_params
-from .service import Service
+from .fields import PromptFields, sampling_params
+from .service import Deltas, Service
 from .wire import END_OF_EVENTS, JSON, event, to_json
 
 _MAX_FIELDS, _MAX_FIELD_BYTES = 32, 2**16
@@ -20,8 +20,7 @@ _SLICE_BYTES = 2**18
 _TIMED_FORMATS = ("srt", "vtt", "verbose_json", "diarized_json")
 
 
-class TranscriptionRequest(Fields):
-    ignored: ClassVar = frozenset({"user"})
+class TranscriptionRequest(PromptFields):
     lacking: ClassVar = {
         "prompt": (),
         "chunking_strategy": ("auto",),
@@ -30,17 +29,36 @@ class TranscriptionRequest(Fields):
     }
 
     file: bytes
-    model: str | None = None
     language: str | None = None
     response_format: Literal["json", "text"] = "json"
     stream: bool = False
     temperature: float = Field(default=0, ge=0)
-    timeout: float | None = Field(default=None, gt=0)
 
 
 async def transcriptions(service: Service, exchange: Exchange) -> None:
     service.require_output("text")
     service.require_task("transcribe")
+    delivery, generation = await _begin(service, exchange)
+    texts = []
+    async with generation as deltas:
+        async for delta in deltas:
+            texts.append(delta.text)
+            if delivery == "stream" and delta.text:
+                await exchange.write(event({"type": "transcript.text.delta", "delta": delta.text}))
+    text, reasons, headers = "".join(texts), ending([delta]), ending_headers(delta)
+    if delivery == "stream":
+        done = {"type": "transcript.text.done", "text": text} | reasons
+        await exchange.write(event(done))
+        await exchange.end(END_OF_EVENTS)
+    elif delivery == "text":
+        await exchange.reply([f"{text}\n".encode()], "text/plain; charset=utf-8", headers)
+    else:
+        if_cut = {} if reasons["finish_reason"] == "stop" else reasons
+        await exchange.reply([to_json({"text": text} | if_cut)], JSON, headers)
+
+
+async def _begin(service: Service, exchange: Exchange) -> tuple[str, Deltas]:
+    """On return, only the engine has the clip."""
     form = await _read_form(exchange)
     if form.get("response_format") in _TIMED_FORMATS:
         problem = f"{form['response_format']} needs time stamps, which this server does not make"
@@ -51,23 +69,11 @@ async def transcriptions(service: Service, exchange: Exchange) -> None:
         raise ApiError("'file' must be an uploaded file; with curl, write -F file=@PATH", "file")
     request = TranscriptionRequest.read(form)
     service.check_model(request.model)
-    given = {"transcribe": request.file, "language": request.language, "timeout": request.timeout}
-    prompt = await service.guarded_prompt(given, len(exchange.body))
-    sampling, texts = [sampling_params({"temperature": request.temperature})], []
-    async with service.generate(prompt, sampling, f"transcription-{uuid.uuid4().hex}") as deltas:
-        async for delta in deltas:
-            texts.append(delta.text)
-            if request.stream and delta.text:
-                await exchange.write(event({"type": "transcript.text.delta", "delta": delta.text}))
-    text, finish_reason = "".join(texts), delta.outputs[0].finish_reason
-    if request.stream:
-        done = {"type": "transcript.text.done", "text": text, "finish_reason": finish_reason}
-        await exchange.write(event(done))
-        await exchange.end(END_OF_EVENTS)
-    elif request.response_format == "text":
-        await exchange.reply(f"{text}\n".encode(), "text/plain; charset=utf-8", finish_reason)
-    else:
-        await exchange.reply(to_json({"text": text}), JSON, finish_reason)
+    given = request.prompt_keys() | {"transcribe": request.file, "language": request.language}
+    prompt = await service.guarded_prompt(exchange, given)
+    sampling = [sampling_params({"temperature": request.temperature})]
+    delivery = "stream" if request.stream else request.response_format
+    return delivery, service.generate(exchange, prompt, sampling, "transcription")
 
 
 async def _read_form(exchange: Exchange) -> dict[str, Any]:
@@ -76,8 +82,9 @@ async def _read_form(exchange: Exchange) -> dict[str, Any]:
         raise ApiError("the body must be multipart/form-data, with the clip as 'file'", status=415)
 
     async def slices() -> AsyncGenerator[bytes, None]:
-        for at in range(0, len(exchange.body), _SLICE_BYTES):
-            yield exchange.body[at : at + _SLICE_BYTES]
+        body = exchange.take_body()
+        for at in range(0, len(body), _SLICE_BYTES):
+            yield body[at : at + _SLICE_BYTES]
             await asyncio.sleep(0)  # Live streams share the loop.
 
     limits = {"max_files": 1, "max_fields": _MAX_FIELDS, "max_part_size": _MAX_FIELD_BYTES}
@@ -87,7 +94,9 @@ async def _read_form(exchange: Exchange) -> dict[str, Any]:
         form = await parser.parse()
     except MultiPartException as error:
         raise ApiError(f"cannot read the form: {error.message}") from None
-    return {
+    values = {
         key.partition("[")[0]: value.file.read() if isinstance(value, UploadFile) else value or None
         for key, value in form.multi_items()
     }
+    await form.close()
+    return values

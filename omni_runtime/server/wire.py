@@ -2,7 +2,8 @@
 
 import asyncio
 import binascii
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import pydantic_core
@@ -18,6 +19,30 @@ _Result = TypeVar("_Result")
 
 def to_json(value: Any) -> bytes:
     return pydantic_core.to_json(value, inf_nan_mode="null")
+
+
+class LongJson:
+    """A value that is too long to hold at once, as the pieces of its JSON."""
+
+    def __init__(self, *runs: Iterable[bytes]) -> None:
+        self.runs = runs
+
+
+def json_pieces(value: Any) -> Iterator[bytes]:
+    """The JSON of a value that may have `LongJson` in it."""
+    mark, long_values = uuid.uuid4().hex, []
+
+    def set_aside(long: LongJson) -> str:
+        long_values.append(long)
+        return mark
+
+    text = pydantic_core.to_json(value, inf_nan_mode="null", fallback=set_aside)
+    *heads, tail = text.split(to_json(mark))
+    for head, long in zip(heads, long_values, strict=True):
+        yield head
+        for run in long.runs:
+            yield from run
+    yield tail
 
 
 def event(value: Any) -> bytes:

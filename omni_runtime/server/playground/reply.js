@@ -3,6 +3,11 @@
 import { element, fromTemplate } from "./dom.js";
 import { Player } from "./player.js";
 
+const CUTS = {
+  repetition: "Cut off, as it kept repeating itself",
+  incomplete_speech: "The speech was cut off",
+};
+
 const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);
 
 export class Reply {
@@ -17,7 +22,7 @@ export class Reply {
   }
 
   add(chunk) {
-    const { delta, finish_reason: finishReason } = chunk.choices?.[0] ?? {};
+    const { delta, finish_reason: finishReason, stop_reason: stopReason } = chunk.choices?.[0] ?? {};
     // A server in vLLM-Omni's style sends the speech as `content`.
     const isSpeech = chunk.modality === "audio" && !delta?.audio;
     const speech = isSpeech ? delta?.content : delta?.audio?.data;
@@ -34,7 +39,7 @@ export class Reply {
       if (this.player.gaps) this.show("Gaps", this.player.gaps);
     }
     if (chunk.usage) this.show("Tokens", chunk.usage.completion_tokens);
-    if (finishReason === "length") this.show("Cut off at the token limit");
+    if (finishReason === "length") this.show(CUTS[stopReason] ?? "Cut off at the token limit");
   }
 
   #timeOnce(name) {
