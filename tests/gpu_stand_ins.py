@@ -78,6 +78,7 @@ def plain_varlen(aligned_to_end=True):
         )
         assert all(t.dtype.itemsize == 2 and t.stride(-1) == 1 for t in (query, key, value))
         assert key.shape[1] % 256 == 0
+        assert options["num_splits"] == 1
         assert cu_q.diff().max() <= max_q and lengths.max() <= max_k
         assert torch.equal(cu_k.diff(), lengths)
         repeats, results = query.shape[1] // key.shape[2] if options["enable_gqa"] else 1, []

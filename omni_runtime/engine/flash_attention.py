@@ -22,7 +22,7 @@ from .transfer import upload
 logger = logging.getLogger(__name__)
 
 FLASH_PAGE_SIZE = 256  # The kernel takes only multiples of this.
-_PAGING_ARGUMENTS = {"block_table", "seqused_k", "enable_gqa", "window_size"}
+_PAGING_ARGUMENTS = {"block_table", "seqused_k", "enable_gqa", "window_size", "num_splits"}
 
 Kernel = Callable[..., Any]
 
@@ -68,11 +68,12 @@ class FlashAttention:
             self._key_starts,
             self.max_queries,
             self.table.shape[1] * pages.shape[1],
-            # A last token sees every key, and without a mask the kernel may split a long context.
+            # A last token sees every key.
             window_size=(-1, -1) if self.max_queries == 1 else (-1, 0),
             enable_gqa=True,
             seqused_k=self.lengths,
             block_table=self.table,
+            num_splits=1,  # With pages, split keys can leave all but the first request unwritten.
         ).flatten(1)
 
 
