@@ -154,3 +154,9 @@ def test_errors_name_the_file_the_key_and_the_fix(write_yaml, text, message):
 def test_keyword_errors_name_the_keyword(keywords, message):
     with pytest.raises(ConfigError, match=message):
         load_deploy_config(TOY, keywords)
+
+
+def test_paths_in_voices_are_relative_to_their_file(write_yaml):
+    path = write_yaml("base_config: vlm_voice\nvoices: [./a.onnx, en_US-john-medium]")
+    voices = load_deploy_config(path).stages[1].settings["cpu"]["voices"]
+    assert voices == (str(path.with_name("a.onnx")), "en_US-john-medium")

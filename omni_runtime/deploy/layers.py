@@ -146,7 +146,7 @@ def _anchored(value: Any, folder: Path, key: object = None) -> Any:
     """Make paths absolute, since a stage's process may have another working directory."""
     if isinstance(value, dict):
         return {name: _anchored(item, folder, name) for name, item in value.items()}
-    if isinstance(value, list) and key == "stages":
+    if isinstance(value, list | tuple) and key in ("stages", "voices"):
         return [_anchored(item, folder) for item in value]
     if isinstance(value, os.PathLike) or (
         isinstance(value, str) and key != "stop" and value.startswith(("./", "../", "~/"))
