@@ -1,9 +1,11 @@
 """An ordinary sound file gives the samples of a clean one."""
 
+import io
 import struct
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from media_files import muxed, picture, saved, sound_file, sweep
 from PIL import Image
@@ -85,6 +87,37 @@ def test_a_streamed_wav_has_no_length(length):
 def test_a_live_recording_has_no_duration(form, codec, options):
     data = muxed(form, samples=CLEAN, audio_codec=codec, live=True, muxer_options=options)
     assert_sounds_like(load_audio(data), CLEAN, 0.08)
+
+
+@pytest.mark.parametrize(
+    "subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW"]
+)
+def test_a_big_endian_wav_equals_a_little_endian_one(subtype):
+    buffer = io.BytesIO()
+    soundfile.write(buffer, np.stack([CLEAN, CLEAN], 1), 48000, subtype, "BIG", "WAV")
+    data = buffer.getvalue()
+    assert data.startswith(b"RIFX")
+    assert_sounds_like(load_audio(data), load_audio(FILES[f"wav-{subtype}"][0]).samples, 1e-7)
+    with pytest.raises(InputError, match="cut off"):
+        load_audio(data[: len(data) // 2])
+
+
+@pytest.mark.parametrize("codec", ["pcm_s16be", "pcm_s24be"])
+def test_an_aiff_that_was_written_to_a_pipe(codec):
+    data = muxed("aiff", samples=CLEAN, audio_codec=codec, live=True)
+    assert_sounds_like(load_audio(data), CLEAN, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["flac", "live", "reversed"])
+def test_a_long_clip_is_brought_to_the_models_rate_as_the_model_would(name):
+    data = {
+        "flac": FILES["flac"][0],
+        "live": muxed("flac", samples=CLEAN, audio_codec="flac", live=True),
+        "reversed": sound_file(np.stack([CLEAN, -CLEAN], 1), 48000),
+    }[name]
+    reduced = read_audio(data, AudioReading(reduce_above_samples=len(CLEAN) - 1))
+    assert_sounds_like(reduced, load_audio(data).resampled(16000), 1e-6, 16000)
+    assert read_audio(data, AudioReading(reduce_above_samples=len(CLEAN))).sample_rate == 48000
 
 
 @pytest.mark.parametrize("tail", [b"\0" * 3000, b"TAG" + b"x" * 125, b"junk" * 300])

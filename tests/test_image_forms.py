@@ -10,7 +10,7 @@ import pillow_heif
 import pytest
 import torch
 from media_files import picture, saved
-from PIL import Image
+from PIL import Image, ImageCms
 
 from omni_runtime import InputError
 from omni_runtime.media import load_image
@@ -101,6 +101,29 @@ def test_colour_modes_and_depths(source, expected, mean_error):
     assert_looks_like(load_image(source), expected, mean_error)
 
 
+def test_an_rgb_profile_is_applied_unless_it_is_srgb():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    # With its red and blue primaries swapped, a profile describes BGR pixels.
+    bgr = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    assert_looks_like(load_image(saved(IMAGE, "PNG", icc_profile=srgb)), CLEAN)
+    assert_looks_like(load_image(saved(IMAGE, "PNG", icc_profile=b"broken")), CLEAN)
+    for image in (IMAGE, IMAGE.convert("RGBA")):
+        assert_looks_like(load_image(saved(image, "PNG", icc_profile=bgr)), CLEAN[..., ::-1], 0.5)
+
+
+@pytest.mark.parametrize(
+    ("form", "size", "reduced"),
+    [
+        ("JPEG", (2480, 3508), (1448, 2048)),
+        ("BMP", (4200, 2100), (2100, 1050)),
+        ("WEBP", (4200, 2100), (2100, 1050)),
+    ],
+)
+def test_reduction_leaves_the_size_at_which_models_read_fine_print(form, size, reduced):
+    pixels = read_image(saved(IMAGE.resize(size), form, method=0), ImageReading())
+    assert_looks_like(pixels, np.asarray(IMAGE.resize(reduced)), 2)
+
+
 def test_transparency_is_laid_on_white():
     alpha = np.repeat([0, 128, 255], 32)[None].repeat(64, 0).astype(np.uint8)
     rgba = Image.fromarray(np.dstack([CLEAN, alpha]))
@@ -152,7 +175,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 
 def test_a_phones_200_megapixels():
     data = saved(Image.new("L", (16320, 12240), 90), "JPEG")
-    assert_looks_like(read_image(data, ImageReading()), np.full((1530, 2040), 90))
+    assert_looks_like(read_image(data, ImageReading()), np.full((1536, 2048), 90))
 
 
 @pytest.mark.parametrize("name", [b"Exif", b"mime", b"application/rdf"])

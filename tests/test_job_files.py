@@ -1,6 +1,7 @@
 """A job changes no file that it did not write, however it is run, killed and run again."""
 
 import errno
+import hashlib
 import io
 import os
 import random
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, TOY
 from job_runs import contents, records, write_rows
+from PIL import Image
 
 from omni_runtime import Omni
 from omni_runtime.cli import generate, main
@@ -241,6 +243,18 @@ def test_a_released_jobs_folder_resumes_with_nothing_redone(released_job, seen):
         for name, content in before.items():
             assert after[f"set-aside/{name}" if "last" in name else name] == content
     assert after["last.txt"] == b"Bye " and not Path("out", OLD_MARKER).exists()
+
+
+def test_a_released_jobs_animation_is_not_redone_as_a_video(released_job, seen):
+    Path("in").mkdir()
+    Image.new("L", (2, 2)).save("in/a.png", append_images=[Image.new("L", (2, 2), 99)])
+    ends = 2 * (data := Path("in/a.png").read_bytes()) + b"%d" % len(data)
+    fingerprint = f"b2505c5eb1f6a94d-{hashlib.sha256(ends).hexdigest()[:16]}"
+    record = {"version": 1, "id": "a.png", "error": None, "fingerprint": fingerprint}
+    write_rows(Path("out/results.jsonl"), [record])
+    command = "generate Hi --input in --deploy-config toy.yaml --executor inline --modalities text"
+    assert main([*command.split(), "-o", "out"]) == 0 and not seen
+    assert main([*command.split(), "-o", "new"]) == 0 and list(seen[0].prompt.media) == ["video"]
 
 
 def test_a_released_jobs_results_go_stale_by_its_rule(released_job, capsys):

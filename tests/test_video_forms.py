@@ -1,5 +1,6 @@
 """An ordinary video file gives the frames of a clean one."""
 
+import struct
 import tracemalloc
 from fractions import Fraction
 
@@ -9,9 +10,9 @@ from media_files import muxed, picture, saved, sweep
 from PIL import Image
 
 from omni_runtime import InputError
-from omni_runtime.media import Video, load_video
-from omni_runtime.media import video as video_module
+from omni_runtime.media import Video, load_video, picture_track
 from omni_runtime.media.frame_choice import spread_over_time
+from omni_runtime.media.kinds import kind_of
 from omni_runtime.media.settings import VideoReading
 from omni_runtime.media.video import read_video
 
@@ -95,6 +96,53 @@ def test_rotation_metadata(turns):
     assert np.abs(load_video(data).frames.astype(int) - FRAMES[:3]).mean() < 6
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("signs", [(1, 1), (-1, 1), (1, -1), (-1, -1)])
+def test_every_display_matrix(is_transposed, signs):
+    """By the MP4 standard, a stored pixel's row vector times the matrix is where it is shown."""
+    matrix = np.diag(signs)[::-1] if is_transposed else np.diag(signs)
+    data = bytearray(plain := muxed("mp4", frames=FRAMES[:1]))
+    at = data.index(b"tkhd") + 44
+    data[at : at + 20] = struct.pack(">5i", *matrix[0] << 16, 0, *matrix[1] << 16)
+    (stored,), (shown,) = load_video(plain).frames, load_video(data).frames
+    y, x = np.mgrid[:64, :96]
+    places = np.dstack([x, y]) @ matrix
+    places -= places.min((0, 1))
+    np.testing.assert_array_equal(shown[places[..., 1], places[..., 0]], stored)
+
+
+@pytest.mark.parametrize("form", ["GIF", "PNG", "WEBP", "AVIF"])
+def test_an_animation_is_a_video_and_a_still_is_an_image(form, tmp_path):
+    first, *rest = map(Image.fromarray, FRAMES[::8])
+    data = saved(first, form, append_images=rest, duration=[100, 100, 100, 1700, 2000, 500])
+    video = load_video(data)
+    assert numbers(video) == [0, 8, 16, 24, 32, 40]
+    assert [*video.timestamps, video.duration] == pytest.approx([0, 0.1, 0.2, 0.3, 2, 4, 4.5])
+    assert numbers(load_video(data, 3)) == [0, 32, 40]
+    with pytest.raises(InputError, match="cut off"):
+        load_video(data[: len(data) * 3 // 4])
+    for content, kind in ((data, "video"), (saved(first, form), "image")):
+        (tmp_path / "file").write_bytes(content)
+        assert kind_of(tmp_path / "file") == kind
+    assert numbers(load_video(tmp_path / "file")) == [0]
+
+
+@pytest.mark.parametrize("form", ["GIF", "PNG", "WEBP"])
+def test_an_animation_is_laid_on_white(form):
+    alpha = np.where(np.arange(96) // 32 == 1, 0, 255).astype(np.uint8)[None].repeat(64, 0)
+    first, *rest = (Image.fromarray(np.dstack([frame, alpha])) for frame in FRAMES[::20])
+    video = load_video(saved(first, form, append_images=rest, duration=100))
+    assert numbers(video) == [0, 20, 40]
+    assert video.frames[:, :, 32:64].min() == 255
+
+
+def test_a_photo_with_exif_is_a_video_of_one_frame():
+    exif = Image.Exif()
+    exif[0x010F], exif[0x0112] = "Maker", 6
+    data = saved(Image.fromarray(np.rot90(FRAMES[5])), "JPEG", exif=exif)
+    assert numbers(load_video(data)) == [5]
+
+
 def test_pixels_that_are_not_square():
     def stretch(track):
         track.codec_context.sample_aspect_ratio = Fraction(2)
@@ -130,14 +178,14 @@ def test_the_sound_track_is_heard_on_request():
 
 def test_work_and_memory_follow_the_frames_kept(monkeypatch):
     data = muxed("mp4", frames=[picture(320, 240)] * 1000, video_codec="mpeg4")
-    decoded, original = [], video_module._decode_needed
+    decoded, original = [], picture_track._decode_needed
 
     def counting(*args):
         for frame in original(*args):
             decoded.append(frame.pts)
             yield frame
 
-    monkeypatch.setattr(video_module, "_decode_needed", counting)
+    monkeypatch.setattr(picture_track, "_decode_needed", counting)
     tracemalloc.start()
     video = load_video(data, 4)
     peak = tracemalloc.get_traced_memory()[1]

@@ -64,8 +64,11 @@ class Fingerprints:
         shared, media = self.shared, None if parsed is None else _sizes_and_ends(parsed)
         flags = [shared.media, shared.voice, shared.processor_kwargs, shared.sampling]
         fields = {key: value for key, value in row.fields.items() if key != "metadata"}
-        request = short_hash([fields, [*flags, self.pipeline_flags]])
-        is_same = stored.startswith(f"{request}-{media or ''}")
+        forms = [fields]
+        if row.place == row.id and "video" in fields:  # A folder's animations went as images.
+            forms.append({"text": fields["text"], "image": fields["video"]})
+        requests = (short_hash([form, [*flags, self.pipeline_flags]]) for form in forms)
+        is_same = any(stored.startswith(f"{request}-{media or ''}") for request in requests)
         return None if is_same else "another request, other media or other flags", bool(media)
 
 

@@ -4,22 +4,21 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
-from .container import open_container, sound_track, stated_seconds
+from .meter import Meter
 from .settings import AudioReading, check_limit
+from .sound_track import BLOCK_SAMPLES, Sound, find_sound, silence
 from .sources import as_array, check_finite, is_encoded, open_source
 
-_BARE_ARRAY_RATE = 16_000
+_BARE_ARRAY_RATE = _MODEL_RATE = 16_000
 _MIN_RATE, _MAX_RATE = 1_000, 768_000
+_LONGEST_FRAME_SAMPLES = 2048
 _SILENT_SHARE = 1e-3  # Of the loudest channel's energy.
 _LOUDEST_FLOAT = 64  # Beyond it, they are 16-bit values that were cast and not scaled.
-_BLOCK_SAMPLES = 2**16
-# Their frames stand alone, and tags or padding may lie between them.
-_RESYNCING_FORMATS = ("mp3", "aac")
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,15 @@ class Audio:
 
 def load_audio(source: Any) -> Audio:
     """A path, URL, bytes, `(samples, rate)` pair or bare 16 kHz array, as mono audio."""
-    return read_audio(source, AudioReading())
+    return read_audio(source, AudioReading(reduce_above_samples=0))
 
 
-def read_audio(source: Any, settings: AudioReading) -> Audio:
+def read_audio(source: Any, settings: AudioReading, meter: Meter | None = None) -> Audio:
     if is_encoded(source):
         with open_source(source, settings) as file:
-            if (audio := decode_sound_track(file, settings)) is None:
+            if (sound := find_sound(file, settings)) is None:
                 raise InputError("the file has no sound track")
-            return audio
+            return decode_sound(sound, settings, meter or Meter())
     samples, rate = source, _BARE_ARRAY_RATE
     if isinstance(source, Audio):
         samples, rate = source.samples, source.sample_rate
@@ -59,7 +58,7 @@ def read_audio(source: Any, settings: AudioReading) -> Audio:
     channels = channels.T if channels.shape[0] > channels.shape[1] else channels
     check_limit(settings, "seconds", channels.shape[1] / rate)
     channels = _as_floats(channels)
-    return Audio(_mono(lambda: [channels]), int(rate))
+    return _mono(lambda: [channels], lambda blocks: Audio(np.concatenate([*blocks]), int(rate)))
 
 
 def is_audio_pair(source: object) -> bool:
@@ -92,69 +91,68 @@ def _as_floats(samples: np.ndarray) -> np.ndarray:
     return samples.astype(np.float32) / np.float32(2 ** (bits - 1)) - unsigned
 
 
-def _mono(read_blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
+def _mono(
+    read_blocks: Callable[[], Iterable[np.ndarray]], join: Callable[[Iterable[np.ndarray]], Audio]
+) -> Audio:
     """The mean of the channels that sound. Blocks are `[channels, samples]`."""
-    sums, energy = bytearray(), np.zeros(())  # It grows in place, with no second copy.
-    for block in read_blocks():
-        check_finite(block)
-        sums += block.sum(0).tobytes()
-        energy = energy + np.einsum("cs,cs->c", block, block)
-    if not sums:
-        raise InputError("the file holds no samples")
-    total = np.frombuffer(sums, np.float32)
-    if np.einsum("s,s", total, total) < 0.01 * energy.max():  # One side is wired in reverse.
-        return np.concatenate([block[energy.argmax()] for block in read_blocks()])
-    total /= max(1, int(np.count_nonzero(energy > _SILENT_SHARE * energy.max())))
-    return total
+    energy, energy_of_sum = np.zeros(()), 0.0
+
+    def sums() -> Iterator[np.ndarray]:
+        nonlocal energy, energy_of_sum
+        for block in read_blocks():
+            check_finite(block)
+            total = block.sum(0)
+            energy = energy + np.einsum("cs,cs->c", block, block)
+            energy_of_sum += float(np.einsum("s,s", total, total))
+            yield total
+
+    audio = join(sums())
+    if energy_of_sum < 0.01 * energy.max():  # One side is wired in reverse.
+        del audio
+        return join(block[energy.argmax()] for block in read_blocks())
+    audio.samples[:] /= max(1, int(np.count_nonzero(energy > _SILENT_SHARE * energy.max())))
+    return audio
 
 
-def decode_sound_track(file: BinaryIO, settings: AudioReading) -> Audio | None:
-    """None if the file has none."""
-    with open_container(file, "audio") as container:
-        if (track := sound_track(container)) is None:
-            return None
-        if track.codec_context is None or not (rate := track.codec_context.sample_rate):
-            raise InputError("cannot decode the audio: it is empty, or its codec is unknown")
-        check_limit(settings, "seconds", stated_seconds(container))
-        # A live recording states no length, or that of its first part. Its packets tell.
-        if not stated_seconds(container) or "webm" in container.format.name:
-            start, tick = track.start_time or 0, float(track.time_base)
-            for packet in container.demux(track):
-                check_limit(settings, "seconds", ((packet.pts or start) - start) * tick)
-    _check_rate(rate)
-    return Audio(_mono(lambda: _blocks(file, rate, settings)), rate)
+def cost_of(sound: Sound, settings: AudioReading, seconds: float) -> tuple[float, int]:
+    """The bytes that are kept of it, and those that decoding needs besides."""
+    rate = settings.reduced_rate if settings.reduces(sound.rate, seconds) else sound.rate
+    # A stage brings a lower rate up to its model's.
+    return 4 * seconds * max(rate, _MODEL_RATE), 4 * 4 * BLOCK_SAMPLES * sound.channels
 
 
-def _blocks(file: BinaryIO, rate: int, settings: AudioReading) -> Iterator[np.ndarray]:
-    with open_container(file, "audio") as container:
-        track, count = sound_track(container), 0
-        for frame in _converted(_frames(container, track), track.layout, rate):
-            count += frame.samples
-            check_limit(settings, "seconds", count / rate)
-            yield frame.to_ndarray().reshape(frame.samples, -1).T
+def decode_sound(sound: Sound, settings: AudioReading, meter: Meter, delay: float = 0) -> Audio:
+    """With `delay` seconds of silence in front."""
+    _check_rate(sound.rate)
 
+    def charge(seconds: float) -> None:
+        check_limit(settings, "seconds", seconds)
+        meter.charge(*cost_of(sound, settings, seconds))
 
-def _frames(container: Any, track: Any) -> Iterator[Any]:
-    import av
+    def join(blocks: Iterable[np.ndarray]) -> Audio:
+        joined, count, resampler = bytearray(), 0, None  # It grows in place, with no second copy.
+        for block in itertools.chain(lead(), blocks):
+            count += len(block)
+            seconds = max(count / sound.rate, sound.seconds + delay)
+            charge(seconds)
+            if resampler is None and settings.reduces(sound.rate, seconds):
+                import soxr
 
-    for packet in container.demux(track):
-        try:
-            yield from packet.decode()
-        except av.InvalidDataError:
-            if container.format.name not in _RESYNCING_FORMATS:
-                raise InputError("the file is cut off or damaged") from None
+                resampler = soxr.ResampleStream(sound.rate, settings.reduced_rate, 1)
+                joined = bytearray(resampler.resample_chunk(np.frombuffer(joined, np.float32)))
+            block = np.ascontiguousarray(block)
+            joined += (resampler.resample_chunk(block) if resampler else block).tobytes()
+        if not count:
+            raise InputError("the file holds no samples")
+        if resampler:
+            joined += resampler.resample_chunk(np.zeros(0, np.float32), last=True).tobytes()
+        rate = settings.reduced_rate if resampler else sound.rate
+        samples, stated = np.frombuffer(joined, np.float32), round((sound.seconds + delay) * rate)
+        is_padded = sound.is_padded and 0 < len(samples) - stated < _LONGEST_FRAME_SAMPLES
+        return Audio(samples[:stated] if is_padded and stated else samples, rate)
 
+    def lead() -> Iterator[np.ndarray]:
+        return (block[0] for block in silence(round(delay * sound.rate), 1))
 
-def _converted(frames: Iterator[Any], layout: Any, rate: int) -> Iterator[Any]:
-    """As floats in long blocks. Files that were joined may change their rate or channels."""
-    import av
-
-    def form(frame: Any) -> tuple[Any, ...]:
-        return frame.format.name, frame.layout.name, frame.sample_rate
-
-    for _, run in itertools.groupby(frames, form):
-        resampler = av.AudioResampler("flt", layout, rate, frame_size=_BLOCK_SAMPLES)
-        for frame in itertools.chain(run, [None]):
-            if frame is not None:
-                frame.pts = None
-            yield from resampler.resample(frame)
+    charge(sound.seconds + delay)
+    return _mono(sound.read_blocks, join)

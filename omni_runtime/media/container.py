@@ -1,34 +1,59 @@
 """Opens sound and video files with FFmpeg, by their content alone."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 from ..errors import InputError
-from .cut_off import check_not_cut_off
+from .losses import check_stated_size
+from .settings import VideoReading
 
-# A playlist or a script among the media must not lead FFmpeg to other files or to the network.
-_OPTIONS = {"protocol_whitelist": "none"}
+
+class _Part:
+    """With a position of its own, and no name, whose extension FFmpeg would weigh."""
+
+    def __init__(self, file: BinaryIO, start: int, end: int) -> None:
+        self._file, self._start, self._size, self._position = file, start, end - start, 0
+
+    def read(self, count: int) -> bytes:
+        if not 0 <= self._position < self._size:
+            return b""
+        self._file.seek(self._start + self._position)
+        data = self._file.read(min(count, self._size - self._position))
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
 
 
 @contextmanager
-def open_container(file: BinaryIO, kind: str) -> Iterator[Any]:
+def open_container(
+    file: BinaryIO,
+    kind: str,
+    part: tuple[int, int] | None = None,
+    max_pixels: int = VideoReading().max_pixels,
+) -> Iterator[Any]:
+    """To learn what a file holds, FFmpeg decodes a first frame, if it is within `max_pixels`."""
     import av
 
-    check_not_cut_off(file)
-    # Given a name, FFmpeg would weigh its extension.
-    nameless: Any = SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell)
+    check_stated_size(file)
+    view: Any = _Part(file, *part or (0, file.seek(0, io.SEEK_END)))
+    # A playlist or a script among the media must not lead FFmpeg to other files or to the network.
+    options = {"protocol_whitelist": "none", "max_pixels": str(min(max_pixels, 2**31 - 1))}
     try:
-        with av.open(nameless, "r", options=_OPTIONS, metadata_errors="replace") as container:
+        with av.open(view, "r", options=options, metadata_errors="replace") as container:
             yield container
+    except (av.InvalidDataError, av.EOFError) as error:
+        cause = "the file is cut off, damaged or of an unknown format"
+        raise InputError(f"cannot decode the {kind}: {cause}") from error
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"cannot decode the {kind}: {error.strerror or error}") from error
-
-
-def stated_seconds(container: Any) -> float:
-    """The header's duration; 0 if there is none."""
-    return max(container.duration or 0, 0) / 1e6
 
 
 def picture_track(container: Any) -> Any:

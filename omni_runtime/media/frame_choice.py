@@ -1,8 +1,55 @@
-"""Which of a video's frames to keep, and which packets must be decoded to get them."""
+"""Which of a video's frames to keep, at what size, and which packets must be decoded."""
 
 from dataclasses import dataclass
 
 import numpy as np
+
+from .image import WORKING_COPIES
+from .meter import Meter
+from .settings import VideoReading, check_limit
+
+_FEWEST_FITTED_PIXELS = 200_000  # Models see a frame at about this size.
+
+
+@dataclass(frozen=True)
+class FrameChoice:
+    """How many frames are kept, and how large."""
+
+    settings: VideoReading
+    meter: Meter
+    sound_bytes: float = 0
+    """What the sound track will take."""
+
+    def count(self, num_frames: int, duration: float) -> int:
+        count, fps = min(self.settings.num_frames, num_frames), self.settings.fps
+        return max(1, count if fps is None else min(count, round(duration * fps)))
+
+    def among(self, times: np.ndarray, duration: float) -> np.ndarray:
+        check_limit(self.settings, "seconds", duration)
+        chosen = spread_over_time(times, self.count(len(times), duration))
+        check_limit(self.settings, "frames", len(chosen))
+        return chosen
+
+    def reduction(self, count: int, size: tuple[int, int], working: float) -> int:
+        """The settings' factor, or a larger one if the request has no room for these frames."""
+        check_limit(self.settings, "pixels", pixels := size[0] * size[1])
+        factor = self.settings.reduction(*size)
+        room = self.meter.limit - self.meter.kept - self.sound_bytes - working
+        while (
+            self.settings.reduce_above_pixels
+            and 3 * (count + WORKING_COPIES) * pixels / factor**2 > room
+            and pixels / (2 * factor) ** 2 >= _FEWEST_FITTED_PIXELS
+        ):
+            factor *= 2
+        return factor
+
+    def fit(self, count: int, size: tuple[int, int], working: float) -> tuple[int, int]:
+        factor = self.reduction(count, size, working)
+        return max(1, size[0] // factor), max(1, size[1] // factor)
+
+    def charge(self, count: int, size: tuple[int, int], working: float) -> None:
+        each = 3 * size[0] * size[1]
+        self.meter.charge(count * each + self.sound_bytes, working + WORKING_COPIES * each)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Images as RGB arrays."""
 
 import io
+import itertools
 import threading
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -9,11 +10,18 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
 from ..errors import InputError
-from .pillow_files import open_image
+from .meter import Meter
+from .pillow_files import damaged, decoding_bytes, open_image
 from .settings import ImageReading, check_limit
 from .sources import as_array, is_encoded, open_source
 
+WORKING_COPIES = 4
+"""Of what is kept of a picture, while it is resized, turned and made an array."""
+
 _CHANNEL_COUNTS = (1, 3, 4)
+_DETAIL_SIDE = 2048  # Models that cut a picture into tiles read fine print at this size.
+_TILE_SIDE = 1024
+_PROBE = np.array([list(itertools.product((60, 130, 220), repeat=3))], np.uint8)
 _LOAD_LOCK = threading.Lock()
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -31,34 +39,58 @@ def load_image(source: Any) -> np.ndarray:
     return read_image(source, ImageReading(reduce_above_pixels=0))
 
 
-def read_image(source: Any, settings: ImageReading) -> np.ndarray:
-    try:
-        if isinstance(source, Image.Image):
-            check_limit(settings, "pixels", source.width * source.height)
-            return _rgb(_loaded(source))
-        if is_encoded(source):
-            with open_source(source, settings) as file:
-                return _decode(file, settings)
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # A damaged file can make a decoder raise anything.
-        raise InputError(f"cannot decode the image; it is cut off or damaged: {error}") from error
+def read_image(source: Any, settings: ImageReading, meter: Meter | None = None) -> np.ndarray:
+    if is_encoded(source):
+        meter = meter or Meter()
+        with open_source(source, settings) as file, open_image(file, settings, meter) as image:
+            if image is None:
+                raise InputError("it is not an image in a known format, or its header is cut off")
+            return _decode(image, file, settings, meter)
+    if isinstance(source, Image.Image):
+        check_limit(settings, "pixels", source.width * source.height)
+        return as_rgb(_loaded(source))
     array = _channels_last(as_array(source, "a path, URL, bytes, PIL image or array"))
     check_limit(settings, "pixels", array.shape[0] * array.shape[1])
-    return _rgb(_from_array(array))
+    return as_rgb(_from_array(array))
 
 
-def _decode(file: BinaryIO, settings: ImageReading) -> np.ndarray:
-    if (image := open_image(file)) is None:
-        raise InputError("it is not an image in a known format, or its header is cut off")
-    width, height = image.size
-    check_limit(settings, "pixels", width * height)
-    if (factor := settings.reduction(width, height)) > 1:
+def _decode(image: Any, file: BinaryIO, settings: ImageReading, meter: Meter) -> np.ndarray:
+    stated = width, height = image.size
+    factor, side = settings.reduction(width, height), None
+    scale = _DETAIL_SIDE / max(width, height, 1)
+    if factor * scale > 1 > scale and width * height * scale**2 <= settings.reduce_above_pixels:
+        side = _DETAIL_SIDE
+        while factor * scale > 1:
+            factor //= 2
+    halved = (-(-width // factor), -(-height // factor))
+    if factor > 1:
         # A JPEG decodes straight to a half, a quarter or an eighth. Other formats ignore this.
         image.draft(None, (max(1, width // factor), max(1, height // factor)))
         factor //= round(width / image.width)
+    is_large_webp = image.format == "WEBP" and halved != stated and not image.is_animated
+    working = 6 * width * height if is_large_webp else decoding_bytes(image, stated)
+    kept = 3 * (width * height * scale**2 if side else halved[0] * halved[1])
+    is_copied = factor > 1 or image.mode != "RGB" or image.has_transparency_data
+    meter.charge(kept, working + 4 * is_copied * halved[0] * halved[1] + WORKING_COPIES * kept)
+    if is_large_webp:
+        image, factor = _scaled_webp(image, file, halved), 1
     image.load()
-    return _rgb(image, factor)
+    return as_rgb(image, factor, side)
+
+
+def _scaled_webp(image: Image.Image, file: BinaryIO, size: tuple[int, int]) -> Image.Image:
+    """With FFmpeg, which takes a third of the memory that Pillow does."""
+    import av
+
+    file.seek(0)
+    codec: Any = av.CodecContext.create("webp", "r")
+    codec.options = {"max_pixels": str((image.width + 64) * image.height)}
+    (frame,) = codec.decode(av.Packet(file.read()))
+    form = "rgba" if image.mode == "RGBA" else "rgb24"
+    pixels = frame.to_ndarray(format=form, width=size[0], height=size[1], interpolation="AREA")
+    scaled = Image.fromarray(pixels)
+    scaled.info = image.info
+    return scaled
 
 
 def _loaded(image: Image.Image) -> Image.Image:
@@ -69,6 +101,10 @@ def _loaded(image: Image.Image) -> Image.Image:
             _orientation(image)
         except (AssertionError, AttributeError, ValueError) as error:
             raise InputError("the PIL image's file was closed before it was loaded") from error
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise damaged(error) from error
     return image
 
 
@@ -78,26 +114,49 @@ def _orientation(image: Image.Image) -> Any:
     return None
 
 
-def _rgb(image: Image.Image, reduction: int = 1) -> np.ndarray:
+def as_rgb(image: Image.Image, reduction: int = 1, side: int | None = None) -> np.ndarray:
+    """Upright, in sRGB and on white. It is reduced by a factor, and then to a longest `side`."""
     if 0 in image.size:
         raise InputError("it is empty")
-    turn = _TO_UPRIGHT.get(_orientation(image))
-    image = _in_eight_bits(image)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError):  # Inks mean little without their profile.
-            srgb = ImageCms.createProfile("sRGB")
-            image = (
-                ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
-                or image
-            )
-    if image.has_transparency_data:
-        with_alpha, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
-        image.paste(with_alpha, mask=with_alpha)
-    if image.mode != "RGB":
+    turn, profile = _TO_UPRIGHT.get(_orientation(image)), image.info.get("icc_profile")
+    if image.mode in ("I", "F"):
+        image = _in_eight_bits(image)
+    if reduction > 1 or image.mode not in ("RGB", "CMYK") or image.has_transparency_data:
+        image = _flattened(image, reduction)
+    if side:
+        width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
+        image = image.resize((width, height), Image.Resampling.LANCZOS)
+    if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    elif image.mode == "CMYK":
         image = image.convert("RGB")
-    if reduction > 1:
-        image = image.reduce(reduction)
     return np.asarray(image if turn is None else image.transpose(turn))
+
+
+def _flattened(image: Image.Image, reduction: int) -> Image.Image:
+    """As RGB or CMYK. It goes tile by tile, so that no copy is made at the full size."""
+    mode, step = "CMYK" if image.mode == "CMYK" else "RGB", max(_TILE_SIDE, reduction)
+    whole = Image.new(mode, (-(-image.width // reduction), -(-image.height // reduction)))
+    for y, x in itertools.product(range(0, image.height, step), range(0, image.width, step)):
+        tile = image.crop((x, y, min(x + step, image.width), min(y + step, image.height)))
+        if (tile := _in_eight_bits(tile)).has_transparency_data:
+            with_alpha, tile = tile.convert("RGBA"), Image.new("RGB", tile.size, "white")
+            tile.paste(with_alpha, mask=with_alpha)
+        whole.paste(tile.convert(mode).reduce(reduction), (x // reduction, y // reduction))
+    return whole
+
+
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if the profile is broken, is for another mode, or is as good as sRGB."""
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    if mode == "RGB":
+        change = np.asarray(transform.apply(Image.fromarray(_PROBE)), int) - _PROBE
+        return transform if np.abs(change).max() > 3 else None
+    return transform
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

@@ -4,7 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from .container import open_container, picture_track, sound_track
-from .pillow_files import open_image
+from .meter import Meter
+from .pillow_files import ANIMATED_FORMATS, open_image
+from .settings import ImageReading
+from .sound_track import sound_beyond_ffmpeg
+
+_ANY_SIZE = ImageReading(max_pixels=2**62)
 
 
 def kind_of(path: Path) -> str | None:
@@ -13,8 +18,12 @@ def kind_of(path: Path) -> str | None:
     with suppress(Exception), path.open("rb") as file:
         if file.read(4) == b"%PDF":  # FFmpeg would find the pictures in it.
             return None
-        if (image := open_image(file)) is not None:
-            return "video" if image.format == "GIF" and image.is_animated else "image"
+        with open_image(file, _ANY_SIZE, Meter()) as image:
+            if image is not None:
+                is_animated = image.format in ANIMATED_FORMATS and image.is_animated
+                return "video" if is_animated else "image"
+        if sound_beyond_ffmpeg(file) is not None:
+            return "audio"
         with open_container(file, "file") as container:
             if (track := picture_track(container)) is not None and track.width:
                 return "video"

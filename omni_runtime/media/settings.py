@@ -30,6 +30,11 @@ class ImageReading(_Pictures):
 class AudioReading(_Keys):
     max_bytes: PositiveInt = 2_000_000_000
     max_seconds: float = Field(default=2 * 3600, gt=0)
+    reduce_above_samples: NonNegativeInt = 8_000_000
+    reduced_rate: int = Field(default=16_000, ge=1_000)
+
+    def reduces(self, rate: int, seconds: float) -> bool:
+        return rate > self.reduced_rate and 0 < self.reduce_above_samples < rate * seconds
 
 
 class VideoReading(_Pictures):
@@ -45,6 +50,8 @@ class MediaReading(_Keys):
     image: ImageReading = ImageReading()
     audio: AudioReading = AudioReading()
     video: VideoReading = VideoReading()
+    max_decoded_bytes: PositiveInt = 550_000_000
+    max_total_decoded_bytes: PositiveInt = 550_000_000
 
 
 class ItemLimits(_Keys):

@@ -10,7 +10,8 @@ import threading
 import time
 import urllib.parse
 import urllib.request
-from contextlib import suppress
+import weakref
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,16 +24,38 @@ _Settings = ImageReading | AudioReading | VideoReading
 
 _SILENCE_TIMEOUT_S, _DOWNLOAD_TIMEOUT_S = 30, 600
 _BLOCK_BYTES, _IN_MEMORY_BYTES = 2**20, 2**25
-_BASE64_SLICE = 2**17
+_BASE64_SLICE, _URL_SAFE = 2**17, str.maketrans("-_", "+/")
 _FILE_OBJECT_LOCK = threading.Lock()
 
 
+class _Fetched:
+    """A copy of what cannot be read twice, or not cheaply."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        weakref.finalize(self, file.close)
+
+
 def is_encoded(source: object) -> bool:
-    return isinstance(source, str | os.PathLike | bytes | bytearray) or hasattr(source, "read")
+    kinds = str | os.PathLike | bytes | bytearray | _Fetched
+    return isinstance(source, kinds) or hasattr(source, "read")
 
 
-def open_source(source: Any, settings: _Settings) -> BinaryIO:
+def fetch(source: Any, settings: _Settings) -> Any:
+    """The source in a form that can be opened again and again."""
+    if not is_encoded(source) or isinstance(source, bytes | bytearray | _Fetched):
+        return source
+    if (path := local_path(source)) is not None and os.path.isfile(path):  # noqa: PTH113
+        return source
+    return _Fetched(_checked(source, settings))
+
+
+def open_source(source: Any, settings: _Settings) -> AbstractContextManager[BinaryIO]:
     """A seekable binary file with the source's bytes, which are some and not too many."""
+    return nullcontext(source.file) if isinstance(source, _Fetched) else _checked(source, settings)
+
+
+def _checked(source: Any, settings: _Settings) -> BinaryIO:
     file = _open(source, settings)
     try:
         if not (size := file.seek(0, io.SEEK_END)):
@@ -123,7 +146,10 @@ def decode_data_url(url: str) -> bytes:
 
 
 def decode_base64(data: str, start: int = 0) -> bytes:
-    """In slices, as each holds the interpreter's lock, and live streams share the process."""
+    """Standard or URL-safe, padded or not.
+
+    In slices, as each holds the interpreter's lock, and live streams share the process.
+    """
     pieces, rest = [], ""
     try:
         for at in range(start, len(data), _BASE64_SLICE):
@@ -131,9 +157,10 @@ def decode_base64(data: str, start: int = 0) -> bytes:
             cut = max(0, len(text) - len(text) % 4 - 4)  # Only the very end may have padding.
             if "=" in text[:cut]:
                 raise ValueError("it goes on after its padding")
-            pieces.append(base64.b64decode(text[:cut], validate=True))
+            pieces.append(base64.b64decode(text[:cut].translate(_URL_SAFE), validate=True))
             rest = text[cut:]
-        return b"".join([*pieces, base64.b64decode(rest, validate=True)])
+        rest += "=" * (-len(rest) % 4)
+        return b"".join([*pieces, base64.b64decode(rest.translate(_URL_SAFE), validate=True)])
     except ValueError as error:
         raise InputError(f"the data is not valid base64: {error}") from error
 
