@@ -2,19 +2,17 @@
 
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from .errors import InputError, suggest
-from .media.audio import Audio, is_audio_pair, read_audio
-from .media.image import read_image
-from .media.settings import AudioReading, ItemLimits, MediaReading
-from .media.sources import decode_base64, local_path
-from .media.video import is_video_pair, read_video
+from .media.audio import is_audio_pair
+from .media.settings import ItemLimits
+from .media.sources import decode_base64
+from .media.video import is_video_pair
 
 MEDIA_KINDS = ("image", "audio", "video")
 OUTPUT_TYPES = ("text", "audio")
@@ -134,40 +132,6 @@ def check_item_counts(prompt: Prompt, limits: ItemLimits) -> None:
             raise InputError(
                 f"it has {len(items)} {kind} item(s), and limit_mm_per_prompt allows {limit}"
             )
-
-
-def decode_media(prompt: Prompt, settings: MediaReading, hear_videos: bool = False) -> Prompt:
-    """Read and decode the prompt's media. This is slow: keep it off latency-critical threads.
-
-    `hear_videos` is the default for the prompt's `use_audio_in_video`.
-    """
-    hear_videos = prompt.processor_kwargs.get(HEAR_VIDEOS, hear_videos)
-    if not isinstance(hear_videos, bool):
-        raise InputError(f"{HEAR_VIDEOS} must be true or false, not {hear_videos!r}")
-    sound = settings.audio if hear_videos else None
-    loaders: dict[str, Callable[[Any], Any]] = {
-        "image": partial(read_image, settings=settings.image),
-        "audio": partial(read_audio, settings=settings.audio),
-        "video": partial(read_video, settings=settings.video, sound=sound),
-    }
-    decoded: dict[str, list[Any]] = {kind: [] for kind in prompt.media}
-    for kind, sources in prompt.media.items():
-        for index, source in enumerate(sources):
-            try:
-                decoded[kind].append(loaders[kind](source))
-            except InputError as error:
-                path = local_path(source)
-                named = f" ({path.name[:100]})" if path and "cannot open" not in str(error) else ""
-                raise InputError(f"{kind} {index}{named}: {error}") from error
-    return replace(prompt, media=decoded)
-
-
-def decode_voice(voice: Any, settings: AudioReading) -> str | Audio | None:
-    """A string stays one: only the stage knows whether it names a voice or a clip."""
-    try:
-        return voice if voice is None or isinstance(voice, str) else read_audio(voice, settings)
-    except InputError as error:
-        raise InputError(f"voice: {error}") from error
 
 
 def _text(value: Any, name: str) -> str:

@@ -17,7 +17,9 @@ from omni_runtime import InputError
 from omni_runtime.media import load_audio, load_image, load_video
 from omni_runtime.media.image import read_image
 from omni_runtime.media.settings import ImageReading, MediaReading
-from omni_runtime.prompts import decode_media, parse_prompt
+from omni_runtime.media.sources import decode_base64
+from omni_runtime.prompt_media import decode_media
+from omni_runtime.prompts import parse_prompt
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 TONE = (0.5 * np.sin(np.arange(4000) / 9)).astype(np.float32)
@@ -56,6 +58,16 @@ def test_every_source_of_an_image_gives_its_pixels(tmp_path, server):
         np.testing.assert_array_equal(load_image(source), PIXELS)
     with pytest.raises(InputError, match=r"cannot fetch .*404"):
         load_image(f"{server}/absent.png")
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 98_303, 98_304, 200_002])
+def test_base64_may_be_url_safe_and_lack_its_padding(length):
+    data = np.random.default_rng(length).bytes(length)
+    for encode in (base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes):
+        text = encode(data).decode()
+        assert decode_base64(text) == decode_base64(text.rstrip("=\n")) == data
+    with pytest.raises(InputError, match="not valid base64"):
+        decode_base64("AAAA" * length + "A")
 
 
 def test_the_byte_limit_holds_for_every_source(tmp_path, server):

@@ -12,20 +12,19 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
 from ..errors import EngineDeadError, EngineGenerateError, InputError, RequestTimeoutError
 from ..hosts.base import Host
-from ..hosts.lane import Lane
 from ..hosts.messages import Check, Crash, Failure, Lost, Message, Numbered, Open
 from ..hosts.outbox import Outbox
 from ..outputs import OmniRequestOutput
-from ..prompts import HEAR_VIDEOS, ParsedPrompt, decode_media, decode_voice
+from ..prompts import HEAR_VIDEOS, ParsedPrompt
 from ..sampling_params import SamplingParams, derive_seed
 from ..stage import Chunk
 from ..timeline import Recorder
+from .media_decoder import MediaDecoder
 from .replicas import Replica
 from .router import Router
 from .status import describe
 from .ticket import Attempt, Ticket
 
-_DECODE_THREADS = 4
 _DEADLINE_STEP_S, _STEPS_PER_TICK = 0.1, 10
 _TICKS_PER_SWEEP, _MOST_TICKS_BETWEEN_CHECKS = 5, 16
 
@@ -53,7 +52,16 @@ class Coordinator:
         self._admitted: dict[Ticket, None] = {}
         self._at_the_door: dict[Ticket, ParsedPrompt] = {}
         self._with_deadline: dict[Ticket, None] = {}
-        self._decoding = Lane("media", _DECODE_THREADS)
+        self._to_decode_again: dict[Ticket, ParsedPrompt] = {}
+        first = config.stages[0]
+        self._media = MediaDecoder(
+            first.media_io_kwargs,
+            # The thinker's own default, as it is here that a sound track is kept or not.
+            first.settings["cpu"].get("mm_processor_kwargs", {}).get(HEAR_VIDEOS, False),
+            self._do,
+            self._open,
+            lambda ticket, error: self._end(ticket, _as_request_error(error)),
+        )
         self._lock, self._actions = threading.RLock(), deque[Callable[[], None]]()
         self._is_acting, self._ticks = False, 0
         self._closing = threading.Event()
@@ -108,23 +116,9 @@ class Coordinator:
             ticket = next(iter(self._at_the_door))
             parsed, self._admitted[ticket] = self._at_the_door.pop(ticket), None
             if parsed.prompt.media or not isinstance(parsed.voice, str | None):
-                self._decoding.submit(partial(self._decode, ticket, parsed))
+                self._media.submit(ticket, parsed)
             else:
-                self._decode(ticket, parsed)
-
-    def _decode(self, ticket: Ticket, parsed: ParsedPrompt) -> None:
-        if ticket not in self._admitted:
-            return
-        try:
-            first = self._config.stages[0]
-            # The thinker's own default, as it is here that a sound track is kept or not.
-            hear = first.settings["cpu"].get("mm_processor_kwargs", {}).get(HEAR_VIDEOS, False)
-            prompt = decode_media(parsed.prompt, first.media_io_kwargs, hear)
-            voice = decode_voice(parsed.voice, first.media_io_kwargs.audio)
-        except Exception as error:
-            self._do(self._end, ticket, _as_request_error(error))
-        else:
-            self._do(self._open, ticket, prompt, voice)
+                self._do(self._open, ticket, parsed.prompt, parsed.voice)
 
     def _open(self, ticket: Ticket, prompt: Any, voice: Any) -> None:
         if ticket in self._admitted:
@@ -177,8 +171,14 @@ class Coordinator:
         if not ticket.unfinished:
             self._end(ticket)
         elif unread_bytes > self._config.pipeline.max_unread_bytes:
-            ticket.is_parked = True  # It frees its share of every stage, and is replayed later.
-            self._router.release(ticket)
+            self._park(ticket)
+
+    def _park(self, ticket: Ticket) -> None:
+        """It frees its share of every stage and of the memory for media, and is replayed later."""
+        ticket.is_parked = True
+        self._router.release(ticket)
+        if (parsed := self._media.release(ticket)) is not None:
+            self._to_decode_again[ticket], ticket.prompt, ticket.voice = parsed, None, None
 
     def on_read(self, ticket: Ticket, delta: OmniRequestOutput) -> None:
         """The reader has taken a delta from the sink."""
@@ -189,7 +189,9 @@ class Coordinator:
     def _resume(self, ticket: Ticket) -> None:
         if ticket.is_parked and 2 * ticket.unread_bytes <= self._config.pipeline.max_unread_bytes:
             ticket.is_parked = False
-            if ticket in self._admitted:
+            if (parsed := self._to_decode_again.pop(ticket, None)) is not None:
+                self._media.submit(ticket, parsed)
+            elif ticket in self._admitted:
                 self._router.want(ticket)
 
     def _replica(self, plan: WorkerPlan) -> Replica:
@@ -258,7 +260,12 @@ class Coordinator:
     def _end(self, ticket: Ticket, error: Exception | None = None) -> None:
         if ticket not in self._admitted and ticket not in self._at_the_door:
             return
-        for table in (self._admitted, self._at_the_door, self._with_deadline):
+        for table in (
+            self._admitted,
+            self._at_the_door,
+            self._with_deadline,
+            self._to_decode_again,
+        ):
             table.pop(ticket, None)
         if error is not None:
             ticket.error = type(error)(f"prompt {ticket.index}: {error}")
@@ -274,6 +281,7 @@ class Coordinator:
         finally:
             self._router.release(ticket)
             ticket.prompt = ticket.voice = None
+            self._media.release(ticket)
             ticket.sink(ticket, None)
 
     def check_health(self) -> None:

@@ -1,0 +1,119 @@
+"""Decodes requests' media on threads of its own, each once there is memory for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..hosts.lane import Lane
+from ..media.meter import Meter, StopDecoding
+from ..media.settings import MediaReading
+from ..prompt_media import decode_media, decode_voice, estimate_media
+from ..prompts import ParsedPrompt, Prompt
+from .media_budget import MediaBudget, Share
+from .ticket import Ticket
+
+_THREADS = 4
+_WORTH_DECODING_AGAIN = 4  # Times the size of the files.
+
+
+@dataclass(eq=False)
+class _Job(Share):
+    ticket: Ticket | None = None
+    """None once it is released."""
+    parsed: ParsedPrompt | None = None
+    is_running: bool = False
+
+
+class MediaDecoder:
+    """No thread waits for memory. `do` runs an action under the coordinator's lock, and the
+    public methods and the two callbacks are called under it.
+    """
+
+    def __init__(
+        self,
+        settings: MediaReading,
+        hear_videos: bool,
+        do: Callable[..., None],
+        on_decoded: Callable[[Ticket, Prompt, Any], None],
+        on_error: Callable[[Ticket, Exception], None],
+    ) -> None:
+        self._settings, self._hear_videos, self._do = settings, hear_videos, do
+        self._on_decoded, self._on_error = on_decoded, on_error
+        self._limit = settings.max_decoded_bytes
+        self._budget = MediaBudget(max(settings.max_total_decoded_bytes, self._limit))
+        # Two lanes, so that a refusal does not queue behind long files.
+        self._headers, self._decoding = Lane("media-headers", _THREADS), Lane("media", _THREADS)
+        self._jobs: dict[Ticket, _Job] = {}
+
+    def submit(self, ticket: Ticket, parsed: ParsedPrompt) -> None:
+        job = self._jobs[ticket] = _Job(ticket=ticket, parsed=parsed)
+        self._budget.join(job)
+        self._headers.submit(partial(self._estimate, job))
+
+    def release(self, ticket: Ticket) -> ParsedPrompt | None:
+        """Frees its memory or its place. Returns its prompt, if that was kept to decode again."""
+        if (job := self._jobs.pop(ticket, None)) is None:
+            return None
+        parsed, job.ticket, job.parsed = job.parsed, None, None
+        self._update(job)
+        return parsed
+
+    def _update(self, job: _Job, wanted: int | None = None) -> None:
+        if job.ticket is None and not job.is_running:
+            self._budget.leave(job)
+        elif wanted is not None:
+            job.held, job.wanted = 0, wanted
+        granted: list[Any] = self._budget.grant()
+        for other in granted:
+            other.is_running = True
+            self._decoding.submit(partial(self._decode, other))
+
+    def _estimate(self, job: _Job) -> None:
+        if (parsed := job.parsed) is None or (ticket := job.ticket) is None:
+            return
+        try:
+            job.parsed, peak = estimate_media(parsed, self._settings, self._hear_videos)
+        except Exception as error:
+            self._do(self._on_error, ticket, error)
+        else:
+            self._do(self._update, job, peak)
+
+    def _claim(self, job: _Job, total: int) -> None:
+        if total > job.held:
+            self._do(self._budget.grow, job, total)
+        if total > job.held or job.ticket is None:
+            raise StopDecoding
+
+    def _decode(self, job: _Job) -> None:
+        meter, wanted = Meter(self._limit, partial(self._claim, job)), None
+        try:
+            self._hand_over(job, meter)
+        except StopDecoding:  # Unless it was aborted, its headers told too little.
+            wanted = min(2 * meter.peak, self._limit)
+        except Exception as error:
+            if (ticket := job.ticket) is not None:
+                self._do(self._on_error, ticket, error)
+        self._do(self._stop_running, job, meter.kept, wanted)
+
+    def _hand_over(self, job: _Job, meter: Meter) -> None:
+        if (parsed := job.parsed) is None or (ticket := job.ticket) is None:
+            return
+        prompt = decode_media(parsed.prompt, self._settings, self._hear_videos, meter)
+        voice = decode_voice(parsed.voice, self._settings.audio, meter)
+        job.parsed = parsed if _is_worth_keeping(parsed, meter.kept) else None
+        self._do(self._on_decoded, ticket, prompt, voice)
+
+    def _stop_running(self, job: _Job, kept: int, wanted: int | None) -> None:
+        job.is_running, job.held = False, kept
+        self._update(job, wanted)
+
+
+def _is_worth_keeping(parsed: ParsedPrompt, decoded_bytes: int) -> bool:
+    """A path's file may be gone by the time it is read again."""
+    sources = [source for of_kind in parsed.prompt.media.values() for source in of_kind]
+    sources += [] if isinstance(parsed.voice, str | None) else [parsed.voice]
+    return (
+        all(isinstance(source, bytes) for source in sources)
+        and _WORTH_DECODING_AGAIN * sum(map(len, sources)) < decoded_bytes
+    )

@@ -1,0 +1,93 @@
+"""Reads and decodes a prompt's media. This is slow: keep it off latency-critical threads."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .errors import InputError
+from .media.audio import Audio, read_audio
+from .media.image import read_image
+from .media.meter import Estimate, Meter, StopDecoding
+from .media.settings import AudioReading, MediaReading
+from .media.sources import fetch, is_encoded, local_path
+from .media.video import read_video
+from .prompts import HEAR_VIDEOS, ParsedPrompt, Prompt
+from .stage import SAMPLE_RATE
+
+
+def decode_media(
+    prompt: Prompt, settings: MediaReading, hear_videos: bool = False, meter: Meter | None = None
+) -> Prompt:
+    """`hear_videos` is the default for the prompt's `use_audio_in_video`."""
+    meter = meter or Meter(settings.max_decoded_bytes)
+    readers = _readers(prompt, settings, hear_videos, meter)
+    return _with_each_item(prompt, meter, lambda kind, source: readers[kind](source))
+
+
+def decode_voice(voice: Any, settings: AudioReading, meter: Meter) -> str | Audio | None:
+    """A string stays one: only the stage knows whether it names a voice or a clip."""
+    if voice is None or isinstance(voice, str):
+        return voice
+    with _item("voice", None, meter):
+        return read_audio(voice, _for_a_voice(settings), meter)
+
+
+def estimate_media(
+    parsed: ParsedPrompt, settings: MediaReading, hear_videos: bool
+) -> tuple[ParsedPrompt, int]:
+    """The prompt with its downloads done, and the most bytes that its headers say it will take."""
+    meter, voice = Estimate(settings.max_decoded_bytes), parsed.voice
+    readers = _readers(parsed.prompt, settings, hear_videos, meter)
+
+    def estimated(kind: str, source: Any, read: Callable[[Any], Any] | None = None) -> Any:
+        if is_encoded(source := fetch(source, getattr(settings, kind))):
+            with suppress(StopDecoding):
+                (read or readers[kind])(source)
+        return source
+
+    prompt = _with_each_item(parsed.prompt, meter, estimated)
+    if not isinstance(voice, str | None):
+        with _item("voice", None, meter):
+            read = partial(read_audio, settings=_for_a_voice(settings.audio), meter=meter)
+            voice = estimated("audio", voice, read)
+    return replace(parsed, prompt=prompt, voice=voice), meter.peak
+
+
+def _for_a_voice(settings: AudioReading) -> AudioReading:
+    return settings.model_copy(update={"reduced_rate": max(settings.reduced_rate, SAMPLE_RATE)})
+
+
+def _readers(
+    prompt: Prompt, settings: MediaReading, hear_videos: bool, meter: Meter
+) -> dict[str, Callable[[Any], Any]]:
+    hear_videos = prompt.processor_kwargs.get(HEAR_VIDEOS, hear_videos)
+    if not isinstance(hear_videos, bool):
+        raise InputError(f"{HEAR_VIDEOS} must be true or false, not {hear_videos!r}")
+    sound = settings.audio if hear_videos else None
+    return {
+        "image": partial(read_image, settings=settings.image, meter=meter),
+        "audio": partial(read_audio, settings=settings.audio, meter=meter),
+        "video": partial(read_video, settings=settings.video, sound=sound, meter=meter),
+    }
+
+
+def _with_each_item(prompt: Prompt, meter: Meter, change: Callable[[str, Any], Any]) -> Prompt:
+    changed: dict[str, list[Any]] = {kind: [] for kind in prompt.media}
+    for kind, sources in prompt.media.items():
+        for index, source in enumerate(sources):
+            with _item(f"{kind} {index}", source, meter):
+                changed[kind].append(change(kind, source))
+    return replace(prompt, media=changed)
+
+
+@contextmanager
+def _item(name: str, source: Any, meter: Meter) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        path = local_path(source)
+        named = f" ({path.name[:100]})" if path and "cannot open" not in str(error) else ""
+        raise InputError(f"{name}{named}: {error}") from error
+    meter.settle()
