@@ -29,31 +29,43 @@ _PROCESSOR_FILES = (
 )
 
 
-def without_silence(samples: np.ndarray) -> np.ndarray:
-    """Keep half a second of quiet round each sound, as Whisper invents words for long silence."""
-    starts = np.arange(0, len(samples), _FRAME_SAMPLES)
-    if not len(starts):
-        return samples
-    samples = samples - samples.mean()
-    lengths = np.diff(starts, append=len(samples))
-    rms = np.sqrt(np.add.reduceat(samples**2, starts) / lengths)
+def without_silence(samples: np.ndarray) -> Iterator[np.ndarray]:
+    """Keep half a second of quiet round each sound, as Whisper invents words for long silence.
+
+    It comes in pieces, since a clip may be hours long, and a whole copy hundreds of megabytes.
+    """
+    if not len(samples):
+        return
+    mean = samples.mean()
+    pieces = np.split(samples, range(_WINDOW_SAMPLES, len(samples), _WINDOW_SAMPLES))
+    rms = np.concatenate([_loudness(piece - mean) for piece in pieces])
     if len(rms) > _STEADY_FRAMES and rms.max() < _STEADY_RATIO * np.quantile(rms, 0.1):
-        return samples[:0]  # Hiss or hum, however loud: speech is never this even.
+        return  # Hiss or hum, however loud: speech is never this even.
     # In a very quiet recording, speech is what stands out from the background.
     sounding = rms > min(_QUIET_RMS, max(3 * np.quantile(rms, 0.1), 1e-4))
     near_sound = np.convolve(sounding, np.ones(2 * _KEPT_QUIET_FRAMES + 1)) > 0
-    return samples[np.repeat(near_sound[_KEPT_QUIET_FRAMES:-_KEPT_QUIET_FRAMES], lengths)]
+    is_kept, step = near_sound[_KEPT_QUIET_FRAMES:], _WINDOW_SAMPLES // _FRAME_SAMPLES
+    for number, piece in enumerate(pieces):
+        mask = is_kept[number * step :][:step].repeat(_FRAME_SAMPLES)
+        yield piece[mask[: len(piece)]] - mean
+
+
+def _loudness(samples: np.ndarray) -> np.ndarray:
+    starts = np.arange(0, len(samples), _FRAME_SAMPLES)
+    return np.sqrt(np.add.reduceat(samples**2, starts) / np.diff(starts, append=len(samples)))
 
 
 def windows(audio: Audio) -> Iterator[np.ndarray]:
     """What is worth hearing, in pieces that Whisper takes whole. Each ends at a quiet moment."""
-    samples = without_silence(audio.resampled(_SAMPLE_RATE))
-    while len(samples) > _WINDOW_SAMPLES:
-        late = samples[_WINDOW_SAMPLES - _CUT_WITHIN_SAMPLES : _WINDOW_SAMPLES]
-        quietest = np.square(late).reshape(-1, _FRAME_SAMPLES).sum(1).argmin()
-        cut = _WINDOW_SAMPLES - len(late) + int((quietest + 0.5) * _FRAME_SAMPLES)
-        yield samples[:cut]
-        samples = samples[cut:]
+    samples = np.zeros(0, np.float32)
+    for piece in without_silence(audio.resampled(_SAMPLE_RATE)):
+        samples = np.concatenate([samples, piece])
+        while len(samples) > _WINDOW_SAMPLES:
+            late = samples[_WINDOW_SAMPLES - _CUT_WITHIN_SAMPLES : _WINDOW_SAMPLES]
+            quietest = np.square(late).reshape(-1, _FRAME_SAMPLES).sum(1).argmin()
+            cut = _WINDOW_SAMPLES - len(late) + int((quietest + 0.5) * _FRAME_SAMPLES)
+            yield samples[:cut]
+            samples = samples[cut:]
     if len(samples):
         yield samples
 

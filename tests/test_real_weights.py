@@ -147,7 +147,7 @@ def test_room_tone_and_clicks_give_no_words(omni, processor):
 def test_audio_longer_than_whispers_window_is_heard_to_its_end(omni, processor):
     talk = omni.generate(QUESTIONS[2:6], SamplingParams(min_tokens=40, max_tokens=40))[1::2]
     middle = soxr.resample(np.concatenate([item.audio for item in talk]), 24000, 16000)
-    assert len(without_silence(middle)) > 35 * 16000
+    assert sum(map(len, without_silence(middle))) > 35 * 16000
     weather, train = (load_audio(sample_audio(index)).samples for index in (0, 1))
     clip = np.concatenate([weather, middle, train, np.zeros(40 * 16000, np.float32)])
     prompt = chat(media("audio", clip), modalities=["text"])

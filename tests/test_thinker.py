@@ -1,5 +1,7 @@
 """The vlm_voice pipeline on a tiny checkpoint, against transformers."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -10,10 +12,10 @@ from tokenizers import AddedToken
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from omni_runtime import InputError, Omni, SamplingParams
-from omni_runtime.media import load_audio
+from omni_runtime.media import Audio, load_audio
 from omni_runtime.samples import sample_audio, sample_image, sample_video
 from omni_stages.text_guard import TextGuard
-from omni_stages.whisper import without_silence
+from omni_stages.whisper import windows, without_silence
 
 TWENTY = SamplingParams(max_tokens=20)
 PHOTO, STRIP = sample_image(), Image.fromarray(sample_video()[1][100:140])
@@ -190,12 +192,27 @@ def test_the_guard_also_hides_tokens_that_are_matched_after_normalising():
     assert tokenizer.encode(protected).tokens == list("[END]")
 
 
+def heard(samples):
+    return np.concatenate([[], *without_silence(samples)])
+
+
 def test_long_silence_is_cut_and_quiet_speech_is_kept():
     speech = load_audio(sample_audio()).samples
     hiss = np.random.default_rng(0).normal(0, 0.001, 20 * 16000).astype(np.float32)
-    assert len(without_silence(hiss)) == 0
-    assert len(without_silence(30 * hiss)) == len(without_silence(hiss + 0.1)) == 0
-    assert len(without_silence(speech + 30 * hiss[: len(speech)])) == len(speech)
-    assert len(without_silence(speech / 300)) == len(speech)
-    kept = without_silence(np.concatenate([hiss, speech, hiss, speech, hiss]))
+    assert len(heard(hiss)) == 0
+    assert len(heard(30 * hiss)) == len(heard(hiss + 0.1)) == 0
+    assert len(heard(speech + 30 * hiss[: len(speech)])) == len(speech)
+    assert len(heard(speech / 300)) == len(speech)
+    kept = heard(np.concatenate([hiss, speech, hiss, speech, hiss]))
     assert 2 * len(speech) <= len(kept) <= 2 * len(speech) + 2.5 * 16000
+
+
+def test_a_long_clip_is_heard_without_a_copy_of_it():
+    clip = load_audio(sample_audio()).resampled(16000)
+    clip = Audio(np.tile(clip, 20 * 60 * 16000 // len(clip)), 16000)
+    tracemalloc.start()
+    lengths = [len(window) for window in windows(clip)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert sum(lengths) == len(clip.samples) and max(lengths) <= 30 * 16000
+    assert peak < clip.samples.nbytes / 4
