@@ -16,6 +16,7 @@ def errors(simulation):
 @pytest.mark.parametrize("seed", range(30))
 def test_every_request_ends_once_and_whole_whatever_the_order(seed, monkeypatch):
     monkeypatch.setattr(run, "MAX_KEPT_BYTES", [64_000_000, 5000][seed % 2])
+    monkeypatch.setattr(run, "MAX_KEPT_BY_ALL", [256_000_000, 20_000][seed % 4 == 2])
     shapes = {
         "max_requests": [3, 100][seed % 3 > 0],
         "max_unread_bytes": [4000, 10**6][seed % 5 > 0],
@@ -172,6 +173,22 @@ def test_a_producer_with_too_much_to_keep_waits_for_its_consumer(monkeypatch):
     assert len(reply.deltas) == 6
     simulation.check()
     assert simulation.drivers[THINKER].totals["stepped"] == 30
+
+
+def test_many_requests_share_one_cap_on_what_is_kept_for_a_replay(monkeypatch):
+    monkeypatch.setattr(run, "MAX_KEPT_BY_ALL", 30_000)
+    simulation, most = Simulation(), 0
+    for _ in range(6):
+        simulation.submit([1], 20)
+    for step in range(200):
+        simulation.lockstep()
+        most = max(most, sum(len(r._kept) for r in simulation.drivers[THINKER]._runs.values()))
+        if step == 30:
+            simulation.kill(TALKER)
+    simulation.check()
+    assert not errors(simulation)
+    assert 20 < most <= 36  # Of 120 chunks, which count for 1,000 bytes or more.
+    assert not simulation.drivers[THINKER]._kept.num_bytes
 
 
 def test_a_stage_that_cannot_start_again_fails_requests_at_once_until_it_does():

@@ -28,7 +28,7 @@ from .messages import (
     Open,
 )
 from .outbox import Outbox
-from .run import Run
+from .run import KeptByAll, Run
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +61,7 @@ class StageDriver:
         self._before_step = before_step
         self._outbox = Outbox(send, self._on_unsendable)
         self._runs: dict[int, Run] = {}
+        self._kept = KeptByAll()
         self._in_stage: dict[str, Run] = {}
         self._with_input: dict[int, Run] = {}
         self._in_prepare: set[Run] = set()
@@ -181,7 +182,7 @@ class StageDriver:
                 self._recorder.transfer(run.request_id, message.number, message.made_at)
 
     def _open(self, opening: Open) -> None:
-        self._runs[opening.run] = run = Run(opening, self._outbox, self._async_chunk)
+        self._runs[opening.run] = run = Run(opening, self._outbox, self._async_chunk, self._kept)
         self._num_preparing += 1
         request = run.request(opening, lambda: run.id not in self._runs)
         is_heavy = bool(opening.prompt.media if opening.prompt else opening.voice)
@@ -228,6 +229,7 @@ class StageDriver:
         if self._runs.pop(run.id, None) is None:
             return
         run.dropped_at = time.monotonic()
+        run.forget_kept()
         self._with_input.pop(run.id, None)
         self._num_preparing -= not run.is_added
         run.abort_consumers()  # The caller tells them too, but its word can overtake our `Open`.

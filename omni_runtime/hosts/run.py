@@ -10,8 +10,8 @@ from ..stage import Chunk, Request
 from .messages import CALLER, Abort, Ack, Check, Hop, Numbered, Open, Route
 from .outbox import Outbox
 
-# Past this, what the consumers have taken is let go. Their replay then starts further upstream.
-MAX_KEPT_BYTES = 64_000_000
+# Past either, what the consumers have taken is let go. Their replay then starts further upstream.
+MAX_KEPT_BYTES, MAX_KEPT_BY_ALL = 64_000_000, 256_000_000
 _CHUNK_BYTES = 1000  # Roughly what Python needs for one, besides its arrays.
 _STREAMED_TEXT_INTERVAL_S, _WHOLE_TEXT_INTERVAL_S = 0.05, 0.4
 
@@ -25,8 +25,17 @@ class _Link:
     acknowledged: int = 0
 
 
+@dataclass
+class KeptByAll:
+    """For a replay, by all the runs of one stage."""
+
+    num_bytes: int = 0
+
+
 class Run:
-    def __init__(self, opening: Open, outbox: Outbox, async_chunk: bool) -> None:
+    def __init__(
+        self, opening: Open, outbox: Outbox, async_chunk: bool, kept_by_all: KeptByAll
+    ) -> None:
         self.hop = next(hop for hop in opening.route.hops if hop.run == opening.run)
         self.id, self.request_id = opening.run, opening.route.request_id
         self.name = str(opening.run)
@@ -43,6 +52,7 @@ class Run:
         self._route = opening.route
         self._links: dict[int, _Link] = {}
         self._kept: dict[int, Numbered] = {}
+        self._kept_by_all = kept_by_all
         self._kept_bytes = self._made = self._sent_to_caller = 0
         self._draws: defaultdict[int, list[int]] = defaultdict(list)
         self._usage: dict[int, dict[str, float]] = {}
@@ -128,7 +138,19 @@ class Run:
             moved = {key: t.cpu() if hasattr(t, "cpu") else t for key, t in tensors.items()}
             message = replace(message, chunk=replace(message.chunk, tensors=moved))
         self._kept[message.number] = message
-        self._kept_bytes += _size(message.chunk)
+        self._count_kept(_size(message.chunk))
+
+    def _count_kept(self, change: int) -> None:
+        self._kept_bytes += change
+        self._kept_by_all.num_bytes += change
+
+    def forget_kept(self) -> None:
+        self._kept.clear()
+        self._count_kept(-self._kept_bytes)
+
+    @property
+    def _keeps_too_much(self) -> bool:
+        return self._kept_bytes > MAX_KEPT_BYTES or self._kept_by_all.num_bytes > MAX_KEPT_BY_ALL
 
     def _send_on(self) -> None:
         if not (self._async_chunk or self.is_finished):
@@ -137,11 +159,11 @@ class Run:
             while link.sent < min(self._made, link.acknowledged + link.hop.window):
                 self._outbox.put(link.hop.address, replace(self._kept[link.sent], run=link.hop.run))
                 link.sent += 1
-        while self._kept_bytes > MAX_KEPT_BYTES and not self._awaits_consumer:
+        while self._keeps_too_much and not self._awaits_consumer:
             oldest = self._made - len(self._kept)
             if oldest >= min((link.sent for link in self._links.values()), default=self._made):
                 break
-            self._kept_bytes -= _size(self._kept.pop(oldest).chunk)
+            self._count_kept(-_size(self._kept.pop(oldest).chunk))
 
     @property
     def _awaits_consumer(self) -> bool:
