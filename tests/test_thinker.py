@@ -192,18 +192,18 @@ def test_the_guard_also_hides_tokens_that_are_matched_after_normalising():
     assert tokenizer.encode(protected).tokens == list("[END]")
 
 
-def heard(samples):
+def sounding(samples):
     return np.concatenate([[], *without_silence(samples)])
 
 
 def test_long_silence_is_cut_and_quiet_speech_is_kept():
     speech = load_audio(sample_audio()).samples
     hiss = np.random.default_rng(0).normal(0, 0.001, 20 * 16000).astype(np.float32)
-    assert len(heard(hiss)) == 0
-    assert len(heard(30 * hiss)) == len(heard(hiss + 0.1)) == 0
-    assert len(heard(speech + 30 * hiss[: len(speech)])) == len(speech)
-    assert len(heard(speech / 300)) == len(speech)
-    kept = heard(np.concatenate([hiss, speech, hiss, speech, hiss]))
+    assert len(sounding(hiss)) == 0
+    assert len(sounding(30 * hiss)) == len(sounding(hiss + 0.1)) == 0
+    assert len(sounding(speech + 30 * hiss[: len(speech)])) == len(speech)
+    assert len(sounding(speech / 300)) == len(speech)
+    kept = sounding(np.concatenate([hiss, speech, hiss, speech, hiss]))
     assert 2 * len(speech) <= len(kept) <= 2 * len(speech) + 2.5 * 16000
 
 
