@@ -93,7 +93,9 @@ def random_prompt() -> dict[str, list[int]]:
 
 def request_seconds(omni: Omni, count: int = 1, tokens: int = NEW_TOKENS) -> float:
     prompts = [random_prompt() for _ in range(count)]
-    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+    sampling = SamplingParams(
+        temperature=0, repetition_penalty=1, max_tokens=tokens, ignore_eos=True
+    )
     began = time.perf_counter()
     outputs = omni.generate(prompts, sampling, use_tqdm=False)
     seconds = time.perf_counter() - began

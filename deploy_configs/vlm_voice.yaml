@@ -38,6 +38,6 @@ platforms:
       - stage_id: 0
         # A long prompt is read in slices short enough not to interrupt live speech.
         max_num_batched_tokens: 256
-        # For the models that have this key: one tile per image;
-        # splitting a photo makes 13, and each takes seconds.
-        mm_processor_kwargs: {do_image_splitting: false}
+        # For the models that have this key. A tile takes seconds, and a whole split makes a
+        # dozen, so only images with fine print are split.
+        mm_processor_kwargs: {do_image_splitting: auto}

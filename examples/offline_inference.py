@@ -61,6 +61,8 @@ def main(args: argparse.Namespace) -> None:
             suffix = ".txt" if output.final_output_type == "text" else ".wav"
             path = output.save(args.output_dir / f"{output.request_id}{suffix}")
             tqdm.write(f"{output.text.strip()}\n  -> {path}".lstrip("\n"))
+            if (ending := output.outputs[0]).finish_reason == "length":
+                tqdm.write(f"  It was cut short: {ending.stop_reason or 'max_tokens'}")
         for path in omni.stop_profile():
             print(f"Profile: {path}")
 

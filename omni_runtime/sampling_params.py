@@ -26,6 +26,8 @@ class SamplingParams(BaseModel):
     max_tokens: int | None = Field(default=None, ge=1, lt=2**63)
     min_tokens: _Count = 0
     repetition_penalty: float = Field(default=1.0, gt=0)
+    loop_penalty: float | None = Field(default=None, ge=0, le=10)
+    """None leaves it to the model. It is 0 for a caller who sets `repetition_penalty` alone."""
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     stop: list[_Text] = []
@@ -84,6 +86,11 @@ def with_defaults(params: SamplingParams | None, defaults: SamplingParams) -> Sa
                 f"sampling parameters: min_tokens ({merged.min_tokens}) is above "
                 f"max_tokens ({merged.max_tokens})"
             )
+    for layer in (given, defaults._given()):
+        if layer.get("loop_penalty") is not None:
+            break
+        if "repetition_penalty" in layer:
+            merged.loop_penalty = 0
     if merged.stop and not merged.detokenize:
         raise InputError("sampling parameters: stop strings need detokenize=True")
     return merged

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -56,6 +56,13 @@ class ModelInput:
     """Each item, with the positions of its placeholders."""
 
 
+class Look(NamedTuple):
+    """One way to show the model an image: the options to prepare it with, and what it takes."""
+
+    options: dict[str, Any]
+    num_tokens: int = 0
+
+
 class HandOver(ABC):
     """Collects, for one request, what a talker needs besides the text."""
 
@@ -91,6 +98,8 @@ class Family(ABC):
     eos_token_ids: frozenset[int]
     text_end_token_ids: frozenset[int] = frozenset()
     """They end the text, but not the reply."""
+    unspaced_opening: tuple[int, ...] = ()
+    """The chat template's last tokens, if it leaves the space before a reply to the model."""
 
     @abstractmethod
     def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
@@ -104,6 +113,14 @@ class Family(ABC):
         """All that an item's rows depend on, besides its content."""
         keys = self.item_keys.get(kind, ())
         return {key: value for key, value in prompt.processor_kwargs.items() if key in keys}
+
+    def looks(self, pixels: np.ndarray, options: dict[str, Any], detail: str) -> list[Look]:
+        """From the plainest to the closest that is worth its cost, for OpenAI's `detail`.
+
+        The closest that the context has room for is taken. A family that never gives a choice
+        need not count tokens.
+        """
+        return [Look(options)]
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
         """Resize or cut one item, without running a model. The result is cached."""
@@ -128,6 +145,16 @@ class Family(ABC):
     def tokenise(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # Unlike `encode`, this lets the step thread run meanwhile.
         return self.tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids
+
+    def is_space_next(self, prompt: list[int]) -> bool:
+        """Whether a space after this prompt belongs to the chat format, and not to the reply."""
+        opening = self.unspaced_opening
+        return bool(opening) and tuple(prompt[-len(opening) :]) == opening
+
+    @property
+    def usual_loop_penalty(self) -> float:
+        """It was tuned on small models, which often loop. Larger ones seldom need it."""
+        return float(1e8 < self.decoder.config.num_parameters < 1e9)
 
     def hand_over(self, sequence: Sequence) -> HandOver | None:
         """For a reply that will be spoken. None if the talker reads the text alone."""

@@ -1,23 +1,24 @@
 """From a request to a sequence for the engine. Every check comes before any model runs."""
 
+import functools
 import math
 from collections import deque
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from omni_runtime.engine.engine import Engine
+from omni_runtime.engine.loop_penalty import LoopPenalty
+from omni_runtime.engine.loops import LoopWatch
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Audio
 from omni_runtime.stage import Chunk, InputError, Prompt, Request, SamplingParams
 
-from .family import Family, MediaItem, ModelInput
-from .media_cache import Entry, MediaCache, content_key
+from .family import Family, MediaItem
+from .layout import Layout
+from .media_cache import MediaCache, content_key
 from .prompt_reader import PromptReader
 from .whisper import Language, Transcriber, find_language, windows
 
-# No ordinary text comes near this. Past it, the refusal does not wait for the tokenizer.
-_MAX_CHARACTERS_PER_TOKEN = 64
 _READ_ALOUD = "Read this aloud, word for word, and say nothing else:\n"
 _WRITE_DOWN = "Transcribe the {}speech in this clip. Reply with its exact words and nothing else."
 
@@ -33,6 +34,7 @@ class Intake:
     ) -> None:
         self._family, self._engine, self._reader = family, engine, reader
         self._transcriber, self._cache = transcriber, cache
+        self._spell = functools.cache(lambda token: family.tokenizer.decode([token], False))
 
     def take(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
         """A chunk is the whole reply, where that is known without the decoder."""
@@ -40,7 +42,7 @@ class Intake:
             return self._recital(request, prompt)
         if prompt.task == "transcribe":
             return self._dictation(request, prompt)
-        return self._sequence(request, prompt)
+        return self._free_reply(request, prompt)
 
     def _recital(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
         """A talker that reads hidden states gets those of a reply that is forced to be the text."""
@@ -67,7 +69,20 @@ class Intake:
             text = self._transcribe(request, prompt.media["audio"][0], language)
             return Chunk(request.request_id, text, finish_reason="stop")
         instruction = _WRITE_DOWN.format(f"{language.name} " if language else "")
-        return self._sequence(request, _user_turn(prompt, instruction))
+        return self._free_reply(request, _user_turn(prompt, instruction))
+
+    def _free_reply(self, request: Request, prompt: Prompt) -> Sequence:
+        """The model chooses its words, so it may loop."""
+        sequence, params = self._sequence(request, prompt), request.sampling
+        given, ends = sequence.token_ids, frozenset[int]()
+        if not params.ignore_eos:
+            ends = sequence.eos_token_ids
+            sequence.loop_watch = LoopWatch(given, self._spell, params.min_tokens)
+        usual = self._family.usual_loop_penalty
+        if strength := usual if params.loop_penalty is None else params.loop_penalty:
+            has_media = bool(sequence.embeddings or sequence.cross_states)
+            sequence.loop_penalty = LoopPenalty(strength, given, self._spell, ends, has_media)
+        return sequence
 
     def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
         check_wanted = partial(_check_wanted, request)
@@ -76,13 +91,14 @@ class Intake:
         banned = self._banned_phrases(request.sampling.bad_words)
         read = partial(self._reader.verbatim, prompt, request.has_consumer)
         unheard = read(lambda _: "")
-        entries = self._prepare_items(prompt)
-        model_input = self._assemble(unheard, entries)
+        layout = Layout(self._family, self._engine, self._cache, prompt, request.sampling)
+        model_input = layout.fit(unheard)
         if self._reader.needs_transcripts(prompt):
             transcribe = partial(self._transcribe, request, context=self._engine.max_model_len)
-            model_input = self._assemble(read(transcribe), entries)
-        by_item = {entry.item: entry for of_kind in entries.values() for entry in of_kind}
-        rows = [self._cache.encode(by_item[item], check_wanted) for item, _ in model_input.placed]
+            model_input = layout.fit(read(transcribe))
+        rows = [
+            self._cache.encode(layout.entries[item], check_wanted) for item, _ in model_input.placed
+        ]
         sequence = Sequence(
             request.request_id,
             request.sampling,
@@ -96,39 +112,6 @@ class Intake:
         self._family.attach(sequence, model_input, rows)
         self._engine.scheduler.prepare(sequence)
         return sequence
-
-    def _prepare_items(self, prompt: Prompt) -> dict[str, list[Entry]]:
-        entries: dict[str, list[Entry]] = {kind: [] for kind in self._family.markers}
-        num_rows = 0
-        for kind in entries:
-            for index, content in enumerate(prompt.media.get(kind, ())):
-                try:
-                    entries[kind].append(self._prepare_item(kind, content, prompt))
-                except InputError as error:
-                    raise InputError(f"{kind} {index}: {error}") from error
-                num_rows += entries[kind][-1].item.num_rows
-                if num_rows >= self._engine.max_model_len:
-                    raise InputError(
-                        f"up to {kind} {index}, the media take {num_rows} tokens, which leaves no "
-                        f"room in a context of {self._engine.max_model_len}"
-                    )
-        return entries
-
-    def _prepare_item(self, kind: str, content: Any, prompt: Prompt) -> Entry:
-        options = self._family.item_options(kind, prompt)
-        make = partial(self._family.prepare_item, kind, content, options)
-        return self._cache.prepare(content_key(content, kind, options, prompt.cache_salt), make)
-
-    def _assemble(self, prompt: Prompt, entries: dict[str, list[Entry]]) -> ModelInput:
-        if len(prompt.text or "") > _MAX_CHARACTERS_PER_TOKEN * self._engine.max_model_len:
-            raise InputError(
-                f"the prompt has {len(prompt.text or ''):,} characters, far too many for a "
-                f"context of {self._engine.max_model_len} tokens"
-            )
-        items = {kind: [entry.item for entry in of_kind] for kind, of_kind in entries.items()}
-        model_input = self._family.assemble(prompt, items)
-        self._engine.check_length(len(model_input.token_ids))
-        return model_input
 
     def _transcribe(
         self,

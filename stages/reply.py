@@ -17,9 +17,11 @@ class Reply:
         self._sequence, self._family = sequence, family
         self._detokenizer = Detokenizer(family.tokenizer.decode, sequence.sampling)
         self._hand_over = family.hand_over(sequence) if spoken else None
+        sequence.reads_last_token = self._hand_over is not None  # Or it would not be spoken.
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self._hidden: list[torch.Tensor] = []
         self._text_ended = False
+        self._skips_space = family.is_space_next(sequence.token_ids)
         self._characters_shown = 0
         self._token_starts: list[int] = []
         """Where each sampled token begins in the text."""
@@ -29,10 +31,12 @@ class Reply:
         self._prompt_logprobs += map(self._spelled, result.prompt_logprobs)
         if result.hidden is not None:
             self._hidden += result.hidden.unbind()
-        if (token := result.token_id) is None:
+        if result.token_id is None and result.finish_reason is None:
             return None
         sequence = self._sequence
-        chunk = Chunk(result.request_id, token_ids=[token], finish_reason=result.finish_reason)
+        chunk = Chunk(result.request_id, finish_reason=result.finish_reason)
+        if result.finish_reason == "length" and sequence.is_looping:
+            chunk.stop_reason = "repetition"
         if not self._token_starts:
             chunk.prompt_token_ids = sequence.token_ids[: sequence.prompt_length]
             chunk.num_cached_tokens = min(sequence.num_reused, sequence.prompt_length)
@@ -40,7 +44,14 @@ class Reply:
                 chunk.prompt_logprobs = self._prompt_logprobs
         if result.logprobs is not None:
             chunk.logprobs = [self._spelled(result.logprobs)]
-        self._write(chunk, token)
+        if result.token_id is not None:
+            self._write(chunk, result.token_id)
+        if chunk.last or self._text_ended:
+            chunk.text += self._detokenizer.flush()
+        self._characters_shown += len(chunk.text)
+        if self._skips_space:
+            chunk.text = chunk.text.lstrip()
+            self._skips_space = not chunk.text
         if self._hand_over is not None:
             hidden, self._hidden = self._hidden, []
             chunk.tensors = self._hand_over.advance(hidden, self._num_shown(), chunk.finish_reason)
@@ -48,6 +59,7 @@ class Reply:
 
     def _write(self, chunk: Chunk, token: int) -> None:
         params, detokenizer = self._sequence.sampling, self._detokenizer
+        chunk.token_ids.append(token)
         self._token_starts.append(self._characters_shown + detokenizer.num_held)
         if params.skip_special_tokens and not params.ignore_eos:
             self._text_ended |= token in self._family.text_end_token_ids
@@ -59,9 +71,6 @@ class Reply:
             chunk.text = detokenizer.push(token)
         if detokenizer.stop_string is not None:
             chunk.finish_reason, chunk.stop_reason = "stop", detokenizer.stop_string
-        if chunk.last or self._text_ended:
-            chunk.text += detokenizer.flush()
-        self._characters_shown += len(chunk.text)
 
     def _num_shown(self) -> int:
         """The position of the first token that is, or may be, all part of a stop string."""

@@ -10,6 +10,9 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+ENDED_EARLY = "speech_ended_early"
+"""The `stop_reason` of a talker that fell silent before it could have said its text."""
+
 _TITLES = _words("dr mr mrs ms prof st mt sr jr gen capt lt rev vs")
 _BEFORE_NUMBERS = _words(
     "no fig vol p pp approx ca ch sec jan feb mar apr jun jul aug sep sept oct nov dec"

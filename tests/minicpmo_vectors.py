@@ -40,3 +40,11 @@ def prompt_of(case):
 
 def thinker_sampling(case):
     return SamplingParams(temperature=0, max_tokens=case["thinker"]["max_tokens"])
+
+
+def spoken_alike(case):
+    """The makers leave a cut reply's last token unspoken, so we say the same with one fewer."""
+    if (thinker := case["thinker"])["finish"] != "length":
+        return case
+    shorter = {"max_tokens": thinker["max_tokens"] - 1, "tokens": thinker["tokens"][:-1]}
+    return case | {"thinker": thinker | shorter}

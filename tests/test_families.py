@@ -332,3 +332,14 @@ def test_a_real_text_model_equals_transformers():
             "llama", model, inputs
         )
     assert "Paris" in items[0].text
+
+
+def test_the_tokenizers_end_stops_a_reply_beside_those_that_the_checkpoint_lists(
+    folder_of, tmp_path
+):
+    folder = shutil.copytree(folder_of("llama"), tmp_path / "model")
+    own = AutoTokenizer.from_pretrained(folder).eos_token_id
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 6]}))
+    thinker = build_stage(Thinker, folder)
+    for end in (own, 5, 6):
+        assert our_reply(thinker, "Hi", allowed_token_ids=[end])[1] == [end]

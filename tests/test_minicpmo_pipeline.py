@@ -131,12 +131,12 @@ def test_a_stream_joins_to_the_whole_reply(omni):
 
 
 def test_an_empty_span_gives_no_audio(omni):
-    _, item = omni.generate({"prompt": "<|tts_bos|><|tts_eos|>"}, THINKER)
-    assert (len(item.audio), item.outputs[0].finish_reason) == (0, "stop")
+    text, item = omni.generate({"prompt": "<|tts_bos|><|tts_eos|>"}, THINKER)
+    assert (len(item.audio), item.outputs[0].finish_reason) == (0, text.outputs[0].finish_reason)
 
 
 def test_low_latency_speaks_while_the_thinker_writes(tiny_minicpmo):
-    endless = THINKER.model_copy(update={"max_tokens": 30_000})
+    endless = THINKER.model_copy(update={"min_tokens": 30_000, "max_tokens": 30_000})
     with Omni(tiny_minicpmo, deploy_config="minicpmo_4_5_low_latency", executor="inline") as omni:
         for delta in omni.stream("Hi", endless):
             assert not delta.finished

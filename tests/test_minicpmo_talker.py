@@ -145,10 +145,12 @@ def test_a_long_reply_is_split_at_sentences_and_spoken_to_the_end(tiny_minicpmo,
     talker = build_stage(MiniCPMOTalker, tiny_minicpmo, max_model_len=422)  # 20 tokens a turn.
     pauses = [Pause.SENTENCE if i % 8 == 7 else Pause.WORD for i in range(49)] + [END]
     chunks = written(pauses)
-    spoken = run_stage(talker, Request("r", ENDS_SOON.model_copy(update={"min_tokens": 9})), chunks)
+    spoken = run_stage(
+        talker, Request("r", ENDS_SOON.model_copy(update={"min_tokens": 18})), chunks
+    )
     expected = []
     for start, end in ((0, 16), (16, 32), (32, 50)):
-        reference.speak(reference.rows(chunks[start:end], closes=True), codes := [], minimum=9)
+        reference.speak(reference.rows(chunks[start:end], closes=True), codes := [], minimum=18)
         expected += codes
     assert tokens_of(spoken) == expected
     assert spoken[-1].finish_reason == "stop"
@@ -202,6 +204,16 @@ def test_a_talker_that_never_ends_is_stopped(talker, length, max_tokens, expecte
     sampling = ENDLESS.model_copy(update={"max_tokens": max_tokens})
     chunks = run_stage(talker, Request("r", sampling), written([0] * (length - 1) + [END]))
     assert (len(tokens_of(chunks)), chunks[-1].finish_reason) == (expected, "length")
+
+
+@pytest.mark.parametrize(
+    ("num_codes", "ending"), [(29, ("length", "speech_ended_early")), (30, ("stop", None))]
+)
+def test_a_talker_that_ends_before_its_text_says_so(talker, num_codes, ending):
+    sampling = SamplingParams(min_tokens=num_codes, logit_bias={EOS_CODE: 100})
+    chunks = run_stage(talker, Request("r", sampling), written([0] * 29 + [END]))
+    assert len(tokens_of(chunks)) == num_codes
+    assert (chunks[-1].finish_reason, chunks[-1].stop_reason) == ending
 
 
 def test_a_minimum_above_the_budget_still_lets_it_end(talker):

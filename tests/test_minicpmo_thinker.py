@@ -54,12 +54,12 @@ def test_tokens_and_hidden_states_equal_transformers(thinker, qwen3):
     asking = request(chat(*parts, media("video", sample_video(2))), max_tokens=12)
     prepared, chunks = thinker.prepare(asking), run_stage(thinker, asking)
     reply, start = tokens_of(chunks), len(prepared.token_ids)
-    rows = qwen3.model.embed_tokens(torch.tensor(prepared.token_ids + reply[:-1]))
+    rows = qwen3.model.embed_tokens(torch.tensor(prepared.token_ids + reply))
     for position, encoded in prepared.embeddings:
         rows[position : position + len(encoded)] = encoded
     hidden = qwen3.model(inputs_embeds=rows[None])[0][0]
     assert [len(encoded) for _, encoded in prepared.embeddings] == [64, 13, 64, 64]
-    assert reply == qwen3.lm_head(hidden[start - 1 :]).argmax(1).tolist()
+    assert reply == qwen3.lm_head(hidden[start - 1 : -1]).argmax(1).tolist()
     handed = torch.cat([chunk.tensors["hidden"] for chunk in chunks if chunk.tensors])
     torch.testing.assert_close(handed, hidden[start:], atol=1e-4, rtol=0)
 
@@ -70,7 +70,11 @@ def test_tokens_and_hidden_states_equal_transformers(thinker, qwen3):
         (ASKED + BOS, f"Yes.{EOS}{DONE}", {}, "Yes.", "Yes.", END),
         (ASKED + BOS, f"Yes.{DONE}", {}, "Yes.", "Yes.", END),
         (ASKED + BOS, f"Yes.{EOS}No{EOS}{DONE}", {}, "Yes.", "Yes.", END),
-        (ASKED + BOS, "Yes, and", {"max_tokens": 4}, "Yes,", "Yes", CUT_OFF),
+        (ASKED + BOS, "Yes, and", {"max_tokens": 4}, "Yes,", "Yes,", CUT_OFF),
+        (ASKED + BOS, "Yes", {"max_tokens": 1}, "Y", "Y", CUT_OFF),
+        (ASKED + BOS, f"Yes{EOS}", {"max_tokens": 4}, "Yes", "Yes", END),
+        (ASKED + BOS, "A Use", {"max_tokens": 4, "stop": "User:"}, "A Us", "A Us", CUT_OFF),
+        (ASKED, "Yes, and", {"max_tokens": 4}, "Yes,", "Yes,", CUT_OFF),
         (ASKED + BOS, f"{EOS}{DONE}", {}, "", "", None),
         (ASKED + BOS, f"Um{BOS}Yes{EOS}{DONE}", {}, "UmYes", "Yes", END),
         (ASKED + BOS, "Us User: x", {"stop": "User:"}, "Us ", "Us ", END),
@@ -81,7 +85,7 @@ def test_tokens_and_hidden_states_equal_transformers(thinker, qwen3):
             f"A{EOS}BC",
             {"ignore_eos": True, "max_tokens": 4},
             "ABC",
-            f"A{EOS}B",
+            f"A{EOS}BC",
             CUT_OFF,
         ),
         (ASKED, f"Yes.{DONE}", {}, "Yes.", "Yes.", END),

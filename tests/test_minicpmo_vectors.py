@@ -16,6 +16,7 @@ from minicpmo_vectors import (
     assert_matches,
     needs_vectors,
     prompt_of,
+    spoken_alike,
     tensors_of,
     thinker_sampling,
 )
@@ -58,6 +59,12 @@ def talker(device):
 def request_of(case, prompt=None):
     decoded = decode_media(parse_prompt(prompt or prompt_of(case)).prompt, MediaReading())
     return Request("r", thinker_sampling(case), decoded, has_consumer=True)
+
+
+def ending_of(case, key):
+    """The random talker sometimes ends with fewer codes than it has tokens to say."""
+    assert case[key]["finish"] == "eos"
+    return "length" if len(case[key]["tokens"]) < len(range(*case["tts_span"])) else "stop"
 
 
 def record(monkeypatch, owner, method):
@@ -127,6 +134,8 @@ def test_thinker_and_talker(thinker, talker, name, monkeypatch):
     assert "".join(chunk.text for chunk in chunks) == case["thinker"]["text"]
     assert chunks[-1].finish_reason == case["thinker"]["finish"]
 
+    if spoken_alike(case) is not case:
+        chunks = run_stage(thinker, request_of(spoken_alike(case)))
     handed = [chunk.tensors for chunk in chunks if chunk.tensors]
     span = [token for tensors in handed for token in tensors["token_ids"].tolist()]
     hidden = torch.cat([tensors["hidden"] for tensors in handed])
@@ -140,7 +149,7 @@ def test_thinker_and_talker(thinker, talker, name, monkeypatch):
     for key, sampling in (("talker", TALKER), ("talker_plain", PLAIN_TALKER)):
         codes = run_stage(talker, Request("r", sampling), chunks)
         assert tokens_of(codes) == case[key]["tokens"]
-        assert codes[-1].finish_reason == {"eos": "stop"}[case[key]["finish"]]
+        assert codes[-1].finish_reason == ending_of(case, key)
     assert_matches(logits[0][0], expected["talker_first_logits"], "talker_first_logits")
 
 
@@ -177,6 +186,7 @@ def test_messages_and_token_ids_give_the_same_prompt(thinker):
 
 
 def test_all_cases_at_once_through_ray(shared_ray):
+    cases = [spoken_alike(case) for case in CASES.values()]
     with Omni(TINY, dtype="float32", trust_remote_code=True, num_timesteps=1) as omni:
         assert len({stage["replicas"][0]["pid"] for stage in omni.status()["stages"]}) == 3
         for key, sampling in (("talker", TALKER), ("talker_plain", PLAIN_TALKER)):
@@ -187,12 +197,16 @@ def test_all_cases_at_once_through_ray(shared_ray):
                 )
 
             with ThreadPoolExecutor(len(CASES)) as pool:
-                results = list(pool.map(generate, CASES.values()))
-            for case, (text, speech) in zip(CASES.values(), results, strict=True):
+                results = list(pool.map(generate, cases))
+            for case, (text, speech) in zip(cases, results, strict=True):
                 codes = case[key]["tokens"]
                 assert text.prompt_token_ids == case["input_ids"]
                 assert text.outputs[0].token_ids == case["thinker"]["tokens"]
-                assert text.text == case["thinker"]["text"]
+                if case["thinker"]["finish"] == "stop":
+                    assert text.text == case["thinker"]["text"]
+                assert speech.outputs[0].finish_reason == (
+                    ending_of(case, key) if case["thinker"]["finish"] == "stop" else "length"
+                )
                 assert speech.outputs[0].token_ids == codes
                 assert len(speech.audio) == 960 * (len(codes) + 3) + 3840 * (len(codes) >= 25)
 

@@ -49,14 +49,14 @@ def reference(folder):
 
 
 def their_speech(model, inputs, speaker, monkeypatch, **options):
-    """The reply's tokens and its speech codes."""
+    """The reply's tokens and its speech codes. It never speaks its last, so it gets one more."""
     heard = []
     monkeypatch.setattr(model.token2wav, "forward", lambda codes, **_: heard.append(codes) or codes)
     sequences, _ = model.generate(
         # Its talker refuses pixels, which it does not read.
         **{f"thinker_{key}" if "pixel" in key else key: value for key, value in inputs.items()},
         speaker=speaker,
-        thinker_max_new_tokens=THINKER.max_tokens,
+        thinker_max_new_tokens=THINKER.max_tokens + 1,
         thinker_do_sample=False,
         thinker_eos_token_id=model.generation_config.eos_token_id,
         talker_do_sample=False,
@@ -65,7 +65,9 @@ def their_speech(model, inputs, speaker, monkeypatch, **options):
         talker_eos_token_id=ENDS,
         **options,
     )
-    return sequences[0, inputs["input_ids"].shape[1] :].tolist(), heard[0][0].tolist()
+    return sequences[0, inputs["input_ids"].shape[1] :][: THINKER.max_tokens].tolist(), heard[0][
+        0
+    ].tolist()
 
 
 def test_text_and_speech_codes_equal_transformers_through_ray(
@@ -143,13 +145,23 @@ def test_the_talker_starts_early_and_waits_when_starved(folder):
     assert codes == expected
 
 
+@pytest.mark.parametrize(
+    ("num_codes", "ending"), [(8, ("length", "speech_ended_early")), (9, ("stop", None))]
+)
+def test_a_talker_that_ends_before_its_text_says_so(folder, num_codes, ending):
+    """The first of the ten tokens goes with the prompt, and each later one with a code."""
+    sampling = SamplingParams(min_tokens=num_codes, logit_bias={ENDS[0]: 100})
+    talker = build_stage(QwenOmniTalker, folder)
+    last = run_stage(talker, Request("r", sampling), written(folder, "Hi"))[-1]
+    assert (last.finish_reason, last.stop_reason) == ending
+
+
 def test_a_reply_with_no_words_is_silent_and_an_endless_one_is_stopped(folder):
     talker, token2wav = (
         build_stage(stage, folder) for stage in (QwenOmniTalker, QwenOmniToken2Wav)
     )
-    silent = run_stage(
-        talker, Request("r", TALKER), written(folder, "Hi", SamplingParams(max_tokens=1))
-    )
+    at_once = SamplingParams(allowed_token_ids=[7], stop_token_ids=[7])
+    silent = run_stage(talker, Request("r", TALKER), written(folder, "Hi", at_once))
     (chunk,) = run_stage(token2wav, Request("r", TALKER), silent)
     assert (chunk.audio, chunk.token_ids, chunk.finish_reason) == (None, [], "stop")
     endless = SamplingParams(temperature=0, logit_bias=dict.fromkeys(ENDS, -100))

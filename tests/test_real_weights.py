@@ -164,6 +164,23 @@ def test_real_speech_is_transcribed(omni, processor, real_media):
     assert "ask what you can do for your country" in processor.decode(item.prompt_token_ids)
 
 
+def test_replies_end_and_copies_are_exact(omni):
+    table = "| Anna Kowalczyk | 1,000,000 |\n| Anna Kowalczyk | 1,000,001 |\n| Anna Lind | 11.11 |"
+    questions = ["List some fruits.", "Write a poem about rain.", f"Repeat this exactly:\n{table}"]
+    prompts = [chat(question, modalities=["text"]) for question in questions]
+    fruits, poem, copy = (item.outputs[0] for item in omni.generate(prompts))
+    for reply in (fruits, poem):
+        words = reply.text.split()
+        runs = [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
+        assert reply.finish_reason == "stop"
+        assert len(set(runs)) > 0.6 * len(runs)
+        assert not reply.text[0].isspace()
+    assert table in copy.text
+    (looping,) = omni.generate(prompts[0], SamplingParams(temperature=0, repetition_penalty=1))
+    assert looping.outputs[0].stop_reason == "repetition"
+    assert looping.text.endswith("* Apple\n" * 9, 0, looping.text.rindex("\n") + 1)
+
+
 def test_a_request_picks_its_voice(omni):
     prompts = [chat("Say hello."), chat("Say hello.", voice="en_US-john-medium")]
     text, default, same_text, john = omni.generate(prompts, SamplingParams(max_tokens=8))
@@ -190,7 +207,7 @@ def test_greedy_tokens_equal_transformers(omni, processor, real_media):
     ]
 
     def tokens(batch):
-        items = omni.generate(batch, SamplingParams(max_tokens=24))
+        items = omni.generate(batch, SamplingParams(repetition_penalty=1, max_tokens=24))
         return [(item.prompt_token_ids, item.outputs[0].token_ids) for item in items]
 
     assert [tokens(prompt)[0] for prompt in prompts] == expected
@@ -203,7 +220,7 @@ def test_greedy_tokens_equal_transformers(omni, processor, real_media):
     )
     thinker, sampling = (
         Thinker(settings, StageContext(MODEL)),
-        SamplingParams(temperature=0, max_tokens=24),
+        SamplingParams(temperature=0, loop_penalty=0, max_tokens=24),
     )
     for pair in [(0, 2), (0, 3), (0, 4), (4, 1)]:  # The second of each is the one preempted.
         before, replies = thinker._engine.scheduler.num_preemptions, {str(i): [] for i in pair}

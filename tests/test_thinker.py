@@ -1,5 +1,6 @@
 """The vlm_voice pipeline on a tiny checkpoint, against transformers."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -69,7 +70,8 @@ def test_a_mixed_batch_equals_transformers(omni, tiny_vlm, processor):
             model, processor, prompt["messages"][0]["content"], 20, **inputs
         )
         assert (item.prompt_token_ids, item.outputs[0].token_ids) == expected
-        assert item.text == processor.decode(expected[1], skip_special_tokens=True).rstrip("\ufffd")
+        written = processor.decode(expected[1], skip_special_tokens=True)
+        assert item.text == written.lstrip().rstrip("\ufffd")
     assert items[1].outputs[0].token_ids != items[2].outputs[0].token_ids
 
 
@@ -94,7 +96,56 @@ def test_text_in_a_message_stays_text(omni, processor):
     (item,) = texts(omni, chat(*parts))
     spelt = processor.tokenizer.convert_ids_to_tokens(item.prompt_token_ids)
     assert [token for token in spelt if len(token) > 1] == ["<|im_start|>", "<end_of_utterance>"]
-    assert f"User: {''.join(parts)}<end_of_utterance>" in processor.decode(item.prompt_token_ids)
+    assert "\n".join(parts) + "<end_of_utterance>" in processor.decode(item.prompt_token_ids)
+
+
+@pytest.mark.usefixtures("heard")
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        (["One.", "Two.", "", "Three."], "One.\nTwo.\nThree."),
+        (["One ", "word\n", "each", " time"], "One word\neach time"),
+        (["So?", media("audio", CLIP[0][1:])], 'So?\nAudio transcript: "second"\n'),
+    ],
+)
+def test_text_parts_do_not_run_together(omni, processor, parts, expected):
+    (item,) = texts(omni, chat(*parts))
+    assert f"User: {expected}<end_of_utterance>" in processor.decode(item.prompt_token_ids)
+
+
+def test_a_reply_begins_with_no_space_and_a_continuation_keeps_its_own(
+    omni, processor, monkeypatch
+):
+    space, letter = processor.tokenizer.encode(" a")
+    draws = itertools.cycle([space, space, letter, space])
+    monkeypatch.setattr("omni_runtime.engine.engine.sample", lambda *_: torch.tensor([next(draws)]))
+    sampling = SamplingParams(max_tokens=4)
+    turn = "<|im_start|>User: Hi<end_of_utterance>\nAssistant:"
+    for prompt in ("Hi", turn, {"prompt_token_ids": processor.tokenizer.encode(turn)}):
+        assert "".join(delta.text for delta in omni.stream(prompt, sampling)) == "a "
+    assert texts(omni, {"prompt": "Once upon"}, sampling)[0].text == "  a "
+
+
+def test_speech_says_that_its_text_was_cut(omni, processor):
+    letters = processor.tokenizer.encode("ab ")
+    spoken = chat("Hi", modalities=["audio"])
+    (cut,) = omni.generate(spoken, SamplingParams(max_tokens=9, allowed_token_ids=letters))
+    assert (cut.outputs[0].finish_reason, cut.outputs[0].stop_reason) == ("length", None)
+    for item in omni.generate("Hi", SamplingParams(allowed_token_ids=letters[:1])):
+        assert (item.outputs[0].finish_reason, item.outputs[0].stop_reason) == (
+            "length",
+            "repetition",
+        )
+        assert item.metrics["num_tokens_out"] < 110
+    (whole,) = omni.generate({"speak": "Again. " * 100})
+    assert whole.outputs[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize("keeps_on", [{"ignore_eos": True}, {"min_tokens": 150}])
+def test_a_loop_that_was_asked_for_is_not_ended(omni, keeps_on):
+    sampling = SamplingParams(allowed_token_ids=[70], max_tokens=150, **keeps_on)
+    (item,) = omni.generate(chat("Hi", modalities=["text"]), sampling)
+    assert item.outputs[0].token_ids == [70] * 150
 
 
 def test_images_and_videos_keep_their_order(omni):

@@ -121,7 +121,9 @@ def _over_http(args: argparse.Namespace) -> Iterator[Measure]:
 def _through_the_api(args: argparse.Namespace) -> Iterator[Measure]:
     def one(request: tuple[str, int]) -> StreamRecord:
         prompt, tokens = request
-        sampling = SamplingParams(temperature=0, min_tokens=tokens, max_tokens=tokens)
+        sampling = SamplingParams(
+            temperature=0, repetition_penalty=1, min_tokens=tokens, max_tokens=tokens
+        )
         return record_stream(omni.stream(prompt, sampling))
 
     def measure(requests: list[tuple[str, int]], concurrency: int) -> list[StreamRecord]:

@@ -71,6 +71,7 @@ class RemoteServer:
         request = self._request | {
             "messages": [{"role": "user", "content": prompt}],
             "temperature": 0,
+            "repetition_penalty": 1,
             "min_tokens": tokens,
             "max_completion_tokens": tokens,
             "stream": True,

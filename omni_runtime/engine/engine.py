@@ -44,6 +44,7 @@ class StepResult:
     hidden: torch.Tensor | None = None
     """Final hidden states of the positions computed for the first time, on the host."""
     finish_reason: str | None = None
+    """It comes with the last token, or just after it for a sequence that `reads_last_token`."""
     activity: str = "decode"
     """"prefill" if the step computed several of its positions."""
 
@@ -188,6 +189,10 @@ class Engine:
             result = by_sequence[sequence][-1]
             result.logprobs = draws.logprobs.get(sequence)
             self._accept(sequence, token, result)
+        for piece in slices:
+            if piece.sequence.is_cut and piece.end == len(piece.sequence.token_ids):
+                by_sequence[piece.sequence][-1].finish_reason = "length"
+                self.drop(piece.sequence.request_id)
         return [result for results in by_sequence.values() for result in results]
 
     def _forward(self, slices: list[Slice]) -> torch.Tensor:
@@ -283,6 +288,8 @@ class Engine:
         sequence.append(token)
         if result.finish_reason and sequence.resumable:
             sequence.pause(drop_last=result.finish_reason == "stop")
+        elif result.finish_reason == "length" and sequence.reads_last_token:
+            sequence.is_cut, result.finish_reason = True, None
         elif result.finish_reason:
             self.drop(sequence.request_id)
 
@@ -298,4 +305,5 @@ def _check_finite(sequence: Sequence, last_state: torch.Tensor, readback: Readba
 
 
 def _reaches_draw(piece: Slice) -> bool:
-    return piece.sequence.prompt_complete and piece.end == len(piece.sequence.token_ids)
+    sequence = piece.sequence
+    return sequence.prompt_complete and not sequence.is_cut and piece.end == len(sequence.token_ids)

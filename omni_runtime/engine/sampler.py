@@ -26,6 +26,7 @@ def shape_logits(logits: torch.Tensor, sequences: list[Sequence]) -> None:
     add_bias(logits, sequences)
     penalise(logits, [_repetitions(sequence, logits.shape[1]) for sequence in sequences])
     penalise_presence(logits, sequences)
+    _add(logits, [s.loop_penalty.amounts() if s.loop_penalty else {} for s in sequences])
     forbid(logits, sequences)
     for rows, alike in drawn_alike(logits, sequences):
         apply_temperature(rows, alike[0].sampling)

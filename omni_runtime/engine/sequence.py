@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 
 from ..sampling_params import SamplingParams
+from .loop_penalty import LoopPenalty
+from .loops import LoopWatch
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Sequence:
     """False while more of the prompt is to come through `Engine.extend`."""
     hidden_from: int | None = None
     """The first position whose final hidden state is wanted."""
+    reads_last_token: bool = False
+    """If a limit cuts it off, it takes one more step, for its last token's hidden state."""
     resumable: bool = False
     """At its end it keeps its cache and waits for `Engine.extend` or `Engine.drop`."""
     sampled_ids: list[int] = field(default_factory=list)
@@ -47,7 +51,11 @@ class Sequence:
     """These are taken in place of the next draws, and computed as a prompt is."""
     cache_salt: str = ""
     """It shares pages only with sequences that have the same."""
+    loop_watch: LoopWatch | None = None
+    loop_penalty: LoopPenalty | None = None
 
+    is_cut: bool = field(default=False, init=False)
+    """Only the step for `reads_last_token` is left."""
     held: bool = field(default=False, init=False)
     """Its reader is behind. It is not run, and gives up its pages to any that need them."""
     num_unannounced: int = field(default=0, init=False)
@@ -140,11 +148,20 @@ class Sequence:
         if token in self.stop_token_ids:
             return "stop"
         at_limit = self.num_sampled + 1 == self.sampling.max_tokens
-        return "length" if at_limit or len(self.token_ids) + 1 == max_length else None
+        is_full = len(self.token_ids) + 1 == max_length
+        return "length" if at_limit or is_full or self.is_looping else None
+
+    @property
+    def is_looping(self) -> bool:
+        return self.loop_watch is not None and self.loop_watch.is_loop
 
     def append(self, token: int) -> None:
         self.token_ids.append(token)
         self.sampled_ids.append(token)
+        if self.loop_watch:
+            self.loop_watch.push(token)
+        if self.loop_penalty:
+            self.loop_penalty.push(token)
 
     def take_forced(self, max_length: int) -> None:
         """All but one that ends the reply, or is the last: that one stands in for a draw."""

@@ -49,6 +49,7 @@ class Run:
         self._outbox, self._async_chunk, self._voice = outbox, async_chunk, opening.voice
         self._producer = next((h for h in opening.route.hops if h.stage_id == self.hop.input), None)
         self._taken = self._acknowledged = 0
+        self._cut_input: Chunk | None = None
         self._route = opening.route
         self._links: dict[int, _Link] = {}
         self._kept: dict[int, Numbered] = {}
@@ -78,6 +79,8 @@ class Run:
             self._started = time.perf_counter()
         self.received += 1
         self.has_all_input = message.chunk.last
+        if message.chunk.finish_reason == "length":
+            self._cut_input = Chunk(self.name, stop_reason=message.chunk.stop_reason)
         self.input.append(message)
 
     def take(self) -> Chunk:
@@ -105,6 +108,9 @@ class Run:
         self._tokens_out += len(chunk.token_ids)
         if chunk.last:
             self.is_finished = True
+            if self._cut_input:  # What is made from a part of the input is not whole either.
+                cause = chunk.stop_reason or self._cut_input.stop_reason
+                chunk = replace(chunk, finish_reason="length", stop_reason=cause)
             gen_ms = 1000 * (time.perf_counter() - self._started)
             own_usage = {"gen_ms": gen_ms, "num_tokens_out": self._tokens_out}
             own_usage["num_tokens_in"] = self._tokens_in

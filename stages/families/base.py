@@ -26,6 +26,7 @@ from .modules import load_module, normalised
 from .text_config import refuse_quantised
 
 _HELLO = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+_OPENING_TOKENS = 2  # Such as "Assistant" and ":".
 
 
 def read_config(folder: Path) -> Any:
@@ -52,24 +53,23 @@ class TransformersFamily(Family):
         self._tokens = getattr(self.processor, "tokenizer", self.processor)
         self.tokenizer = self._tokens.backend_tokenizer
         self.markers, self.placeholder_ids = {}, {}
-        # The tokenizer's is for a checkpoint that stores none.
-        self.eos_token_ids = stored_eos_token_ids(folder) or frozenset(
-            {self._tokens.eos_token_id} - {None}
-        )
+        self.eos_token_ids = stored_eos_token_ids(folder) | {self._tokens.eos_token_id} - {None}
         if image_processor := getattr(self.processor, "image_processor", None):
             # Its own version would copy to planar channels, which torch resizes three times slower.
             image_processor.process_image = lambda image, **_: image
-        self.chat_markers = self._control_tokens_in_template()
+        self.chat_markers = ("",)  # Without a template, every string is verbatim.
+        if self.processor.chat_template:
+            self._study_template()
 
     def read_processor(self, folder: Path) -> Any:
         return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
-    def _control_tokens_in_template(self) -> tuple[str, ...]:
-        if not self.processor.chat_template:
-            return ("",)  # Every string is verbatim.
+    def _study_template(self) -> None:
         turn = self.render(_HELLO, {}, False)
         added = self.tokenizer.get_added_tokens_decoder().values()
-        return tuple(token.content for token in added if token.special and token.content in turn)
+        self.chat_markers = tuple(t.content for t in added if t.special and t.content in turn)
+        if not turn[-1:].isspace():
+            self.unspaced_opening = tuple(self.tokenise(turn)[-_OPENING_TOKENS:])
 
     def use_markers(self, **placeholder_ids: int) -> None:
         """For a model whose marker is its placeholder token."""
@@ -102,7 +102,10 @@ class TransformersFamily(Family):
             raise InputError("this checkpoint has no chat template; pass 'prompt' text")
         try:
             return self.processor.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **variables
+                [_with_parts_apart(message) for message in messages],
+                add_generation_prompt=True,
+                tokenize=False,
+                **variables,
             )
         except jinja2.TemplateError as error:
             raise InputError(
@@ -175,4 +178,21 @@ class TransformersFamily(Family):
 
 def text_of(message: dict[str, Any]) -> dict[str, Any]:
     """For a template that takes a message's content as one string."""
-    return message | {"content": "".join(part["text"] for part in message["content"])}
+    parts = _with_parts_apart(message)["content"]
+    return message | {"content": "".join(part["text"] for part in parts)}
+
+
+def _with_parts_apart(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates put nothing between text parts. Two that would run together get a line each."""
+    if isinstance(message["content"], str):
+        return message
+    parts, before = [], ""
+    for part in message["content"]:
+        if part["type"] != "text":
+            before = ""
+        elif text := part["text"]:
+            if before and not before[-1].isspace() and not text[0].isspace():
+                part = part | {"text": f"\n{text}"}
+            before = text
+        parts.append(part)
+    return message | {"content": parts}

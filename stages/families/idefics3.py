@@ -1,16 +1,21 @@
 """Idefics3: a SigLIP encoder over square tiles, in front of a Llama."""
 
-from functools import partial
+import hashlib
+import math
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from transformers import Idefics3Model
 
 from omni_runtime.engine.weights import Weights
 from omni_runtime.stage import InputError
 
-from ..family import MediaItem
+from ..family import Look, MediaItem
+from ..fine_print import legible_edge
 from .base import TransformersFamily
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
@@ -35,6 +40,11 @@ class Idefics3(TransformersFamily):
     def check_options(self, options: dict[str, Any]) -> None:
         """The processor would resize to any `height` and `width`, whatever memory that takes."""
         super().check_options(options)
+        if options.get("do_image_splitting") not in (None, True, False, "auto"):
+            raise InputError(
+                "mm_processor_kwargs: do_image_splitting must be true, false or 'auto', not "
+                f"{options['do_image_splitting']!r}"
+            )
         size = options.get("size") or {}
         if not isinstance(size, dict) or not all(
             isinstance(side, int) and 1 <= side <= _MAX_SIDE for side in size.values()
@@ -43,6 +53,28 @@ class Idefics3(TransformersFamily):
                 f"mm_processor_kwargs: size must be like {{'longest_edge': 1024}}, with at most "
                 f"{_MAX_SIDE} pixels, not {size!r}"
             )
+
+    def looks(self, pixels: np.ndarray, options: dict[str, Any], detail: str) -> list[Look]:
+        processor = self.processor.image_processor
+        splits = {"low": False, "high": None}.get(detail, options.get("do_image_splitting"))
+        tile = processor.max_image_size["longest_edge"]
+        edge = (options.get("size") or processor.size).get("longest_edge")
+        if splits is None and not (edge and processor.do_image_splitting):
+            splits = processor.do_image_splitting
+        chosen = [options | {"do_image_splitting": splits not in (None, False, "auto")}]
+        if edge and splits in (None, "auto"):
+            needed = min(edge, math.ceil(legible_edge(pixels, tile, edge))) if splits else edge
+            chosen += [
+                {"do_image_splitting": True, "size": {"longest_edge": min(side + tile, edge)}}
+                for side in range(tile, needed, tile)
+            ]
+        return [Look(each, self._num_tokens(pixels, each) if edge else 0) for each in chosen]
+
+    def _num_tokens(self, pixels: np.ndarray, options: dict[str, Any]) -> int:
+        count = self.processor.image_processor.get_number_of_image_patches
+        _, rows, columns = count(*pixels.shape[:2], options)
+        grid = {"rows": [[rows]], "cols": [[columns]]}
+        return len(self.tokenise(self.processor.replace_image_token(grid, 0)))
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
         processor = self.processor.image_processor
@@ -58,8 +90,16 @@ class Idefics3(TransformersFamily):
         return self.tiled(processor, inputs, self.processor.replace_image_token(inputs, 0))
 
     def tiled(self, processor: Any, inputs: Any, text: str) -> MediaItem:
-        tiles = [partial(self._encode, processor, tile) for tile in inputs["pixel_values"][0]]
-        return MediaItem(text, text.count(self.markers["image"]), tiles)
+        """Equal tiles, such as a page's blank ones or a still video's frames, are encoded once."""
+        encoders: dict[bytes, Callable[[], torch.Tensor]] = {}
+        pieces = [
+            encoders.setdefault(
+                hashlib.sha256(tile.permute(1, 2, 0).contiguous().numpy()).digest(),
+                cache(partial(self._encode, processor, tile)),
+            )
+            for tile in inputs["pixel_values"][0]
+        ]
+        return MediaItem(text, text.count(self.markers["image"]), pieces)
 
     def _encode(self, processor: Any, tile: torch.Tensor) -> torch.Tensor:
         features = self._encoder.vision_model(self.for_encoder(processor, tile)[None])

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import BaseImageProcessor, LlavaOnevisionModel
 
@@ -11,7 +12,7 @@ from omni_runtime.engine.weights import Weights
 from omni_runtime.media import Video
 from omni_runtime.stage import Prompt
 
-from ..family import MediaItem
+from ..family import Look, MediaItem
 from .base import TransformersFamily
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
@@ -40,6 +41,9 @@ class LlavaOneVision(TransformersFamily):
     def item_options(self, kind: str, prompt: Prompt) -> dict[str, Any]:
         """An image is cut into tiles only if it is the prompt's only one."""
         return {"alone": len(prompt.media["image"]) == 1} if kind == "image" else {}
+
+    def looks(self, pixels: np.ndarray, options: dict[str, Any], detail: str) -> list[Look]:
+        return [Look({"alone": False} if detail == "low" else options)]
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
         if kind == "video":

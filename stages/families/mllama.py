@@ -5,7 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from transformers import MllamaModel
 from transformers.models.mllama.processing_mllama import (
     build_string_from_input,
@@ -16,7 +18,7 @@ from omni_runtime.engine.sequence import CrossSpan, Sequence
 from omni_runtime.engine.weights import Weights
 from omni_runtime.stage import Prompt
 
-from ..family import MediaItem, ModelInput
+from ..family import Look, MediaItem, ModelInput
 from .base import TransformersFamily, text_of
 from .llava_onevision import LLAVA_RENAMES
 from .modules import IN_EIGHT_BITS, channels_first
@@ -53,7 +55,14 @@ class Mllama(TransformersFamily):
 
         return self.apply_template([text_of(m) if is_plain_system(m) else m for m in messages])
 
+    def looks(self, pixels: np.ndarray, options: dict[str, Any], detail: str) -> list[Look]:
+        return [Look({"one_tile": detail == "low"})]
+
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
+        if options["one_tile"]:  # The processor takes the fewest tiles that hold the image.
+            image = Image.fromarray(content)
+            image.thumbnail((self.processor.image_processor.size["height"],) * 2)
+            content = np.asarray(image)
         inputs = self.processor.image_processor(
             [[channels_first(content)]], return_tensors="pt", **IN_EIGHT_BITS
         )

@@ -17,13 +17,14 @@ from omni_runtime.engine.weights import Weights
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError
 
-from ..family import MediaItem, ModelInput
+from ..family import Look, MediaItem, ModelInput
 from .base import TransformersFamily
 from .modules import channels_first
 from .text_config import with_three_axes
 
 # The checkpoints allow 16,384 tokens an image. These are 1,280, and 768 for two frames.
 _MAX_PIXELS = {"image": 1280 * 28 * 28, "video": 768 * 28 * 28}
+_LOW_DETAIL_PIXELS = 512 * 512
 _MAX_ASPECT = 200
 QWEN_RENAMES = (
     (r"^(visual|audio_tower)\.", r"model.\1."),
@@ -79,6 +80,15 @@ class Qwen2VL(TransformersFamily):
                 f"first no larger than the second, not {bounds}"
             )
 
+    def looks(self, pixels: np.ndarray, options: dict[str, Any], detail: str) -> list[Look]:
+        chosen = [{"max_pixels": _LOW_DETAIL_PIXELS} if detail == "low" else options]
+        if detail == "high":
+            own = self.processor.image_processor.size["longest_edge"]
+            chosen.append(options | {"max_pixels": own})
+        sizes = [self._size("image", pixels.shape[:2], each) for each in chosen]
+        looks = [Look(each, rows) for each, (_, rows) in zip(chosen, sizes, strict=True)]
+        return looks if looks[-1].num_tokens > looks[0].num_tokens else looks[:1]
+
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> PositionedItem:
         processor = getattr(self.processor, f"{kind}_processor")
         frames = self._resized(kind, content.frames if kind == "video" else content[None], options)
@@ -97,7 +107,10 @@ class Qwen2VL(TransformersFamily):
             return 1
         return rate * processor.temporal_patch_size * video.duration / len(video.frames)
 
-    def _resized(self, kind: str, frames: np.ndarray, options: dict[str, Any]) -> torch.Tensor:
+    def _size(
+        self, kind: str, shape: tuple[int, ...], options: dict[str, Any]
+    ) -> tuple[SizeDict, int]:
+        """What a frame of this height and width is resized to, and its rows."""
         processor, (least, most) = (
             getattr(self.processor, f"{kind}_processor"),
             self.usual_pixels(kind),
@@ -105,16 +118,21 @@ class Qwen2VL(TransformersFamily):
         most = options.get("max_pixels", max(most, options.get("min_pixels", 0)))
         least = min(options.get("min_pixels", least), most)
         # A thinner image, which the model's processor refuses, is stretched.
-        shortest = -(-max(frames.shape[1:3]) // _MAX_ASPECT)
-        height, width = (max(side, shortest) for side in frames.shape[1:3])
+        shortest = -(-max(shape) // _MAX_ASPECT)
+        height, width = (max(side, shortest) for side in shape)
         cell = processor.patch_size * processor.merge_size
         height, width = smart_resize(height, width, cell, least, most)
-        rows = height * width // cell**2 * -(-len(frames) // processor.temporal_patch_size)
+        return SizeDict(height=height, width=width), height * width // cell**2
+
+    def _resized(self, kind: str, frames: np.ndarray, options: dict[str, Any]) -> torch.Tensor:
+        processor = getattr(self.processor, f"{kind}_processor")
+        size, rows = self._size(kind, frames.shape[1:3], options)
+        rows *= -(-len(frames) // processor.temporal_patch_size)
         if rows >= self.decoder.config.context_length:  # Before it takes the memory.
             raise InputError(
-                f"at {width}x{height} it takes {rows} tokens, more than the model's context"
+                f"at {size.width}x{size.height} it takes {rows} tokens, more than the model's "
+                "context"
             )
-        size = SizeDict(height=height, width=width)
         return TorchvisionBackend.resize(
             processor, channels_first(frames), size, processor.resample
         )

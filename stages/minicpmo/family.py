@@ -20,7 +20,7 @@ from omni_runtime.media import Video
 from omni_runtime.stage import InputError, Prompt
 
 from ..families.text_config import decoder_config
-from ..family import Family, MediaItem, ModelInput, stored_eos_token_ids
+from ..family import Family, Look, MediaItem, ModelInput, stored_eos_token_ids
 from . import hearing
 from .config import ImageConfig, ModelConfig
 from .encoders import Encoders
@@ -85,6 +85,9 @@ class MiniCPMO(Family):
 
     def hand_over(self, sequence: Sequence) -> SpeechSpan:
         return SpeechSpan(sequence, self.tokenizer)
+
+    def looks(self, pixels: np.ndarray, options: dict[str, Any], detail: str) -> list[Look]:
+        return [Look({"low": {"max_slice_nums": 1}, "high": {}}.get(detail, options))]
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
         if kind == "image":

@@ -48,9 +48,12 @@ class SpeechSpan(HandOver):
         tensors: dict[str, Any] = {}
         # Forced tokens are in the list ahead of their turn.
         ids, length, closing = self._token_ids, self._next_state + 1, None
+        if finish_reason == "length":  # The last token's state came too, and no token after it.
+            length -= 1
         end = num_shown - 1 if self._opened else 0
         if finish_reason:
-            end, closing = min(num_shown, length - 1), END if finish_reason == "stop" else CUT_OFF
+            end = min(num_shown, self._next_state)
+            closing = END if finish_reason == "stop" else CUT_OFF
         for position in range(self._unread, length):
             if ids[position] == self._opener:
                 self._opened, self._unsent = True, position + 1
@@ -69,5 +72,5 @@ class SpeechSpan(HandOver):
 
     def _pause_after(self, position: int) -> int:
         before = self._token_ids[max(position + 1 - _TOKENS_OF_CONTEXT, 0) : position + 1]
-        after = [self._token_ids[position + 1]]
+        after = self._token_ids[position + 1 : position + 2]
         return pause_between(self._tokenizer.decode(before), self._tokenizer.decode(after))

@@ -19,6 +19,7 @@ from omni_runtime.stage import (
     derive_seed,
 )
 
+from ..speech_text import ENDED_EARLY
 from .code_sampling import shape_code_logits
 from .config import ModelConfig, own_files
 from .script import END, Script, SpokenToken, Turn
@@ -53,7 +54,10 @@ class _Speech:
     unsent_draws: list[int] = field(default_factory=list)
     """The codes, and also the stop code that ends each turn."""
     held: bool = False
+    codes_owed: int = 0
+    """A code for each token in the context, less those said. Speech takes about eight a token."""
     finish_reason: str = "stop"
+    stop_reason: str | None = None
 
     @property
     def can_go_on(self) -> bool:
@@ -115,6 +119,7 @@ class MiniCPMOTalker(Stage):
             self.context.note(result.request_id, result.activity)
             if result.token_id is not None:
                 speech.unsent_draws.append(result.token_id)
+                speech.codes_owed -= result.finish_reason != "stop"
             if result.token_id is not None and result.finish_reason != "stop":
                 # With `ignore_eos` it can be drawn, but it has no sound.
                 speech.codes += [result.token_id] * (result.token_id != self.model.eos_code)
@@ -149,6 +154,7 @@ class MiniCPMOTalker(Stage):
         )
         speech.turn, speech.turn_start = turn, len(context.token_ids)
         speech.num_turns += 1
+        speech.codes_owed += len(turn.tokens)
         self._engine.extend(speech.request_id, [0] * len(rows), rows, last=True)
 
     def _last_turn_alone(self, speech: _Speech, old: Sequence, room: int) -> Sequence:
@@ -179,7 +185,9 @@ class MiniCPMOTalker(Stage):
     def _end_turn(self, speech: _Speech, finish_reason: str) -> None:
         if speech.turn and speech.turn.closes:
             self._engine.drop(speech.request_id)
-            speech.context = None
+            if finish_reason == "stop" and speech.codes_owed > 0:
+                finish_reason, speech.stop_reason = "length", ENDED_EARLY
+            speech.context, speech.codes_owed = None, 0
         speech.turn = None
         if finish_reason == "length":
             speech.finish_reason = "length"
@@ -196,8 +204,10 @@ class MiniCPMOTalker(Stage):
         if done:
             self.drop(speech.request_id)
         draws, speech.unsent_draws = speech.unsent_draws, []
-        finish_reason = speech.finish_reason if done else None
-        return Chunk(speech.request_id, token_ids=new, finish_reason=finish_reason, draws=draws)
+        chunk = Chunk(speech.request_id, token_ids=new, draws=draws)
+        if done:
+            chunk.finish_reason, chunk.stop_reason = speech.finish_reason, speech.stop_reason
+        return chunk
 
     def is_full(self, request_id: str) -> bool:
         return len(self._speeches[request_id].turns) >= _QUEUED_TURNS

@@ -1,5 +1,6 @@
 """Qwen2.5-Omni's talker: each step reads one of the thinker's rows, and says one speech code."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.stage import Chunk, InputError, Request, Stage, StageContext
 
+from ..speech_text import ENDED_EARLY
 from .speakers import Speaker, Speakers, speech_files
 
 # There are 50 codes to a second, and speech takes about 16 for each token of text.
@@ -35,6 +37,13 @@ class _Speech:
     sequence: Sequence | None = None
     unsent: list[int] = field(default_factory=list)
     """Every draw, whether it has a sound or not."""
+    num_text_rows: float = math.inf
+    """After the first; known once the text has ended."""
+
+    @property
+    def has_unread_text(self) -> bool:
+        """Each code but the last was read back with one row of the text."""
+        return self.sequence is not None and self.sequence.num_sampled <= self.num_text_rows
 
 
 class QwenOmniTalker(Stage):
@@ -110,6 +119,7 @@ class QwenOmniTalker(Stage):
             return
         sequence.added_rows += rows
         if chunk.last:
+            speech.num_text_rows = len(sequence.added_rows)
             if sequence.sampling.max_tokens is None:
                 budget = max(_MIN_CODES, _CODES_PER_TOKEN * len(sequence.added_rows))
                 sequence.sampling.max_tokens = sequence.sampling.min_tokens + budget
@@ -160,7 +170,10 @@ class QwenOmniTalker(Stage):
         spoken = draws[:-1] if finish_reason == "stop" else draws
         codes = [code for code in spoken if code not in self._ends]
         request_id = speech.request.request_id
-        return Chunk(request_id, token_ids=codes, finish_reason=finish_reason, draws=draws)
+        chunk = Chunk(request_id, token_ids=codes, finish_reason=finish_reason, draws=draws)
+        if finish_reason == "stop" and speech.has_unread_text:
+            chunk.finish_reason, chunk.stop_reason = "length", ENDED_EARLY
+        return chunk
 
     def is_full(self, request_id: str) -> bool:
         if (sequence := self._speeches[request_id].sequence) is None:
