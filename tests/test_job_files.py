@@ -71,14 +71,15 @@ def one_engine(seen, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_no_runs_kills_and_reruns_change_a_users_file(job, one_engine, tmp_path, capsys, seed):
+def test_no_runs_kills_and_reruns_change_a_users_file(one_engine, tmp_path, capsys, seed):
     rng, out = random.Random(seed), tmp_path / "out"
     out.mkdir()
     rows, mine = {row_id: {"id": row_id, "text": "x"} for row_id in IDS}, {}
     meets_old_jobs = seed % 4 == 0
 
     def run(*flags):
-        return job(write_rows(tmp_path / "r.jsonl", rows.values()), "--max-in-flight", 1, *flags)[0]
+        source = write_rows(tmp_path / "r.jsonl", rows.values())
+        return main(["generate", f"--input={source}", f"-o={out}", "--max-in-flight=1", *flags])
 
     def check(files):
         for content, name in mine.items():
@@ -194,8 +195,10 @@ def test_a_result_that_cannot_be_made_again_is_not_lost(job, tmp_path):
     (tmp_path / "a.ppm").unlink()
     assert job(source)[0] == 0
     (tmp_path / "out/a.wav").unlink()
+    write_rows(tmp_path / "out/set-aside/a.txt", ["earlier"])
     assert job(source)[0] == 1
-    assert (tmp_path / "out/set-aside/a.txt").read_text() == "[image] "
+    aside = contents(tmp_path / "out/set-aside")
+    assert aside == {"a.txt": b"earlier\n", "a (2).txt": b"[image] "}
 
 
 def test_a_folder_without_locks_is_used(job, tmp_path, monkeypatch):
