@@ -43,7 +43,7 @@ class Contents:
     def of_request(self, parsed: ParsedPrompt, limits: MediaReading | None = None) -> list[str]:
         """One for each file and URL, the voice last. A file over its limit is not read."""
         hashes = [
-            self._of(source, limits and getattr(limits, kind).max_bytes)
+            self._of(source, getattr(limits, kind).max_bytes if limits else None)
             for kind, sources in parsed.prompt.media.items()
             for source in sources
             if isinstance(source, Path) or _is_url(source)
@@ -109,5 +109,5 @@ def _hash(source: Path | str) -> str:
     if isinstance(source, Path):
         return file_sha256(source)[:16]
     with suppress(InputError), open_source(source, VideoReading()) as file:  # The widest limit.
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[call-overload]
     return UNREADABLE

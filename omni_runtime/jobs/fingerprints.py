@@ -66,7 +66,7 @@ class Fingerprints:
         fields = {key: value for key, value in row.fields.items() if key != "metadata"}
         forms = [fields]
         if row.place == row.id and "video" in fields:  # A folder's animations went as images.
-            forms.append({"text": fields["text"], "image": fields["video"]})
+            forms.append({"text": fields.get("text"), "image": fields["video"]})
         requests = (short_hash([form, [*flags, self.pipeline_flags]]) for form in forms)
         is_same = any(stored.startswith(f"{request}-{media or ''}") for request in requests)
         return None if is_same else "another request, other media or other flags", bool(media)

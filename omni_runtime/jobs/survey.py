@@ -21,7 +21,8 @@ from .requests import Request, Requests
 from .results import SUFFIXES, Record, Results, files_of
 from .rows import Row
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass
