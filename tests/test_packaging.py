@@ -1,9 +1,12 @@
+import ast
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import packages_distributions
 
 import pytest
 from helpers import ROOT
@@ -29,6 +32,22 @@ def test_examples_and_benchmarks_use_only_the_public_interface():
     for path in [*ROOT.glob("examples/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]:
         imported = re.findall(r"^\s*(?:from|import) (omni_[\w.]+)", path.read_text("utf-8"), re.M)
         assert set(imported) <= public, path
+
+
+def test_every_import_is_declared_with_a_lower_bound():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    declared = [*project["dependencies"], *project["optional-dependencies"]["piper"]]
+    bounded = {entry.partition(">=")[0] for entry in declared}
+    modules = set()
+    for path in (path for folder in SHIPPED for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                modules.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                modules.add(node.module.partition(".")[0])
+    providers = packages_distributions()
+    for module in modules - sys.stdlib_module_names - set(SHIPPED.values()):
+        assert bounded & {name.lower().replace("_", "-") for name in providers[module]}, module
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from unittest import mock
 
@@ -165,3 +166,32 @@ def test_with_an_old_driver_an_actor_takes_the_cpu_and_gives_the_reason(tmp_path
     finally:
         actor._worker.stop()
     assert json.loads(next(tmp_path.glob("Writer-*")).read_text())["device"] == "cpu"
+
+
+def test_a_reply_needs_nothing_that_only_posix_has():
+    script = f"""
+import builtins, importlib, os, pkgutil, signal
+import psutil, torch
+real_import = builtins.__import__
+POSIX = "fcntl grp pty pwd resource syslog termios tty uvloop".split()
+
+def guarded(name, scope=None, *args, **options):  # Libraries choose by the platform's name.
+    if name in POSIX and (scope or {{}}).get("__name__", "").startswith("omni_"):
+        raise ModuleNotFoundError(name)
+    return real_import(name, scope, *args, **options)
+
+builtins.__import__ = guarded
+import omni_runtime
+for module in pkgutil.walk_packages(omni_runtime.__path__, "omni_runtime."):
+    if not module.name.rpartition(".")[2].startswith("_"):
+        importlib.import_module(module.name)
+for name in "sched_getaffinity pidfd_open fork getuid nice O_NOFOLLOW O_NONBLOCK".split():
+    vars(os).pop(name, None)
+for name in "SIGKILL SIGHUP SIGALRM SIGUSR1 pthread_kill".split():
+    vars(signal).pop(name, None)
+with omni_runtime.Omni(deploy_config={str(TOY)!r}, executor="inline") as omni:
+    text, audio = omni.generate("hello")
+print(text.text, text.peak_memory_mb > 10, len(audio.audio) > 0)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split() == ["hello", "True", "True"], done.stderr
