@@ -84,6 +84,8 @@ class Repository:
         if missing := [name for name in names if not (self._folder / name).is_file()]:
             if self.is_folder:
                 raise ConfigError(f"the folder '{self.name}' has no {missing[0]}")
+            if lacking := set(missing) - set(self._stored_names() or missing):
+                raise ConfigError(f"'{self.name}' has no {min(lacking)}")
             self._download(self._folder.name, missing)
         return self._folder
 
@@ -158,15 +160,23 @@ class Repository:
         self._cache_if_first(commit)
         return self._snapshots / commit
 
+    def _stored_names(self) -> list[str] | None:
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        try:
+            return [f.path for f in get_cached_repo_tree(self.name, revision=self._folder.name)]
+        except CachedRepoTreeNotFoundError:
+            return None
+
     @cached_property
     def _names(self) -> list[str]:
         """All the commit's files. Only this list tells one that it lacks from one not yet here."""
-        from huggingface_hub import HfApi, get_cached_repo_tree, snapshot_download
-        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+        from huggingface_hub import HfApi, snapshot_download
 
+        if names := self._stored_names():
+            return names
         commit = self._folder.name
-        with suppress(CachedRepoTreeNotFoundError):
-            return [file.path for file in get_cached_repo_tree(self.name, revision=commit)]
 
         def fetch_list() -> list[str]:
             snapshot_download(  # It stores the list for the next start.
@@ -222,10 +232,12 @@ class Repository:
     def _explain(self, error: Exception) -> str:
         from huggingface_hub.errors import RevisionNotFoundError
 
-        if any("Timeout" in kind.__name__ for kind in type(error).__mro__):
+        cause = re.sub(r"Bearer .*", "Bearer ...", " ".join(str(error).split()))
+        # By name, as the HTTP library is the client's own choice.
+        if any(re.search("Timeout|NetworkError", kind.__name__) for kind in type(error).__mro__):
             return (
-                "the hub does not answer, and the cache lacks some of the files. Check the "
-                "network and HF_ENDPOINT, or give a folder that holds the model"
+                f"the hub does not answer ({cause or 'timed out'}), and the cache lacks some of "
+                "the files. Check the network and HF_ENDPOINT, or give a folder with the model"
             )
         if isinstance(error, RevisionNotFoundError):
             if (cached := self._cached_commit()) in (None, self._revision):
@@ -234,7 +246,7 @@ class Repository:
                 f"the cached commit {cached} is gone from it. To move to the newest, run "
                 f"`hf download {self.name} config.json --revision {self._revision}`"
             )
-        return re.sub(r"Bearer .*", "Bearer ...", " ".join(str(error).split()))
+        return cause
 
 
 def _in_time(ask: Callable[[], list[str]]) -> list[str]:

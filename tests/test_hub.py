@@ -170,6 +170,15 @@ def test_a_voice_that_was_added_later_is_found_and_earlier_ones_stay(hub, silenc
     assert hub.requests == []
 
 
+def test_a_file_that_the_repository_lacks_is_refused_without_the_hub(hub, silence):
+    hub.publish(MODEL, version(1))
+    Repository(MODEL).folder(["config.json"])
+    silence()
+    with pytest.raises(ConfigError, match=r"'some/model' has no assets/nobody\.wav"):
+        Repository(MODEL).file("assets/nobody.wav")
+    assert hub.requests == []
+
+
 def test_a_repository_without_safetensors_says_so(hub):
     hub.publish(MODEL, version(1), {"pytorch_model.bin": b"0"})
     with pytest.raises(ConfigError, match=r"it has no model\.safetensors"):

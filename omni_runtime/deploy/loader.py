@@ -76,7 +76,8 @@ def load_deploy_config(
     model = overrides.top.get("model")
     if isinstance(model, str) and Path(model).is_dir():
         overrides.top["model"] = model = str(Path(model).resolve())
-    revision = overrides.stages.get(0, {}).get("revision", overrides.top.get("revision"))
+    is_first = model_of(0, [overrides]) == model
+    revision = revision_of(0, [overrides]) if is_first else overrides.top.get("revision")
     path = find_deploy_file(deploy_config, model, None if revision is None else str(revision))
     layers = [*file_layers(path), overrides]
 
