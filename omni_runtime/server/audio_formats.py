@@ -61,6 +61,7 @@ class AudioFile:
         for piece in self._pcm.drain():
             compressor.write(piece)
         compressor.close()
+        self._file.count_written()
 
     def close(self) -> None:
         self._pcm.close()

@@ -86,20 +86,24 @@ class Exchange:
         self.media_type = media_type
 
     def _queue(self, content: bytes) -> None:
-        self._unsent.append(content)
-        if self._sender is None or self._sender.done():
-            self._sender = asyncio.create_task(self._send_unsent())
+        is_idle = self._sender is None or self._sender.done()
+        if self._unsent or not is_idle:
+            self._unsent.append(content)
+            content = b""
+        if is_idle:
+            self._sender = asyncio.create_task(self._send_unsent(content or self._unsent.take()))
 
-    async def _send_unsent(self) -> None:
-        while self._unsent or (self.is_written and not self.is_sent):
-            piece = self._unsent.take()
+    async def _send_unsent(self, piece: bytes) -> None:
+        while True:
             is_last = self.is_written and not self._unsent
             await self._send(
                 {"type": "http.response.body", "body": piece, "more_body": not is_last}
             )
             self.is_sent = is_last
-            if self._unsent:
-                await asyncio.sleep(0)
+            if is_last or not (self._unsent or self.is_written):
+                return
+            await asyncio.sleep(0)
+            piece = self._unsent.take()
 
 
 async def read_body(headers: Headers, receive: Receive, share: Share) -> bytes:
