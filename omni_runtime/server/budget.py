@@ -91,6 +91,7 @@ class Share:
     ) -> AsyncIterator[None]:
         """Raises `late()` after so many seconds. Time spent waiting for room does not count."""
         loop, spent, lag, seen = asyncio.get_running_loop(), 0.0, 0.0, self.size
+        timer: asyncio.TimerHandle
 
         def tick() -> None:
             nonlocal spent, lag, seen, timer

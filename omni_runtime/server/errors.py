@@ -55,7 +55,7 @@ def as_api_error(error: Exception, request_id: str) -> ApiError:
             return failure(error.summary, request_id, status, code)
     logger.error("Request %s failed", request_id, exc_info=error)
     cause = "the server ran out of memory" if is_out_of_memory(error) else "the server failed"
-    if isinstance(error, OSError) and error.errno in errno.errorcode:
+    if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
         cause += f": {os.strerror(error.errno)}"
     return failure(cause, request_id)
 
