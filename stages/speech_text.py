@@ -10,7 +10,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-ENDED_EARLY = "speech_ended_early"
+ENDED_EARLY = "incomplete_speech"
 """The `stop_reason` of a talker that fell silent before it could have said its text."""
 
 _TITLES = _words("dr mr mrs ms prof st mt sr jr gen capt lt rev vs")

@@ -207,7 +207,7 @@ def test_a_talker_that_never_ends_is_stopped(talker, length, max_tokens, expecte
 
 
 @pytest.mark.parametrize(
-    ("num_codes", "ending"), [(29, ("length", "speech_ended_early")), (30, ("stop", None))]
+    ("num_codes", "ending"), [(29, ("length", "incomplete_speech")), (30, ("stop", None))]
 )
 def test_a_talker_that_ends_before_its_text_says_so(talker, num_codes, ending):
     sampling = SamplingParams(min_tokens=num_codes, logit_bias={EOS_CODE: 100})

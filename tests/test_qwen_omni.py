@@ -146,7 +146,7 @@ def test_the_talker_starts_early_and_waits_when_starved(folder):
 
 
 @pytest.mark.parametrize(
-    ("num_codes", "ending"), [(8, ("length", "speech_ended_early")), (9, ("stop", None))]
+    ("num_codes", "ending"), [(8, ("length", "incomplete_speech")), (9, ("stop", None))]
 )
 def test_a_talker_that_ends_before_its_text_says_so(folder, num_codes, ending):
     """The first of the ten tokens goes with the prompt, and each later one with a code."""
