@@ -49,6 +49,12 @@ def download_seconds() -> float:
     return _downloading.seconds()
 
 
+def new_agreement() -> Agree:
+    """For the stages of one process."""
+    commits: dict[str, str] = {}
+    return commits.setdefault
+
+
 def use_token_if_none(token: str) -> None:
     """A token that this machine has, in a variable or from a login, is kept."""
     if not os.environ.get("HF_TOKEN"):
@@ -63,7 +69,7 @@ class Repository:
 
     def __init__(self, name: str, revision: str | None = None, agree: Agree | None = None) -> None:
         self.name, self.is_folder = name, Path(name).is_dir()
-        self._revision, self._agree = revision or "main", agree or {}.setdefault
+        self._revision, self._agree = revision or "main", agree or new_agreement()
         if self.is_folder and self._revision != "main":
             raise ConfigError(f"'{name}' is a folder, so it has no revision; leave that key out")
 

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from .errors import ConfigError, InputError
-from .hub import Agree, Repository
+from .hub import Agree, Repository, new_agreement
 from .media import Audio
 from .prompts import Prompt
 from .sampling_params import SamplingParams, derive_seed
@@ -121,7 +121,7 @@ class StageContext:
     """Say what the current step does for a request, such as "prefill", for the timeline."""
     revision: str | None = None
     """The branch, tag or commit of `model` that the user named."""
-    agree_on_commit: Agree = field(default_factory=lambda: {}.setdefault)
+    agree_on_commit: Agree = field(default_factory=new_agreement)
     """Shared by all of an engine's stages, replicas and restarts."""
 
     @cached_property

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
-from ..hub import download_seconds
+from ..hub import download_seconds, new_agreement
 from .base import Host, Listener, StartClock, addresses_of
 from .cores import CoreBoard
 from .cuda import cuda_problem
@@ -41,12 +41,10 @@ class InlineHost(Host):
             return 0, 0
 
         board, earlier_downloads = CoreBoard(bytearray(1), 0), download_seconds()
-        commits: dict[str, str] = {}
+        agree = new_agreement()
         for plan in plans:
             async_chunk, card = config.pipeline.async_chunk, f"cuda:{plan.gpu}"
-            worker = Worker(
-                plan, board, send, async_chunk, card, commits.setdefault, is_replaceable=False
-            )
+            worker = Worker(plan, board, send, async_chunk, card, agree, is_replaceable=False)
             self._workers.append((plan, worker))
             self._by_address |= dict.fromkeys(addresses_of(plan), worker)
         clock.wait(

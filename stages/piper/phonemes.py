@@ -37,7 +37,7 @@ def open_phonemiser(files: VoiceFiles) -> "PiperVoice":
         )
     try:
         config = PiperConfig.from_dict(files.config | {"phoneme_type": kind})
-        phonemiser = PiperVoice(None, config)  # type: ignore[arg-type]
+        phonemiser = PiperVoice(None, config)  # It needs no graph for this.
         if kind == "espeak":
             phonemiser.phonemize("a")  # Refuses a language that it lacks.
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
