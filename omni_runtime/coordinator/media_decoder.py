@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..hosts.lane import Lane
-from ..media.meter import Meter, StopDecoding
+from ..media.meter import Meter, StopDecoding, return_freed_memory
 from ..media.settings import MediaReading
 from ..prompt_media import decode_media, decode_voice, estimate_media
 from ..prompts import ParsedPrompt, Prompt
@@ -14,6 +14,7 @@ from .media_budget import MediaBudget, Share
 from .ticket import Ticket
 
 _THREADS = 4
+_WORTH_TRIMMING_BYTES = 64_000_000
 _WORTH_DECODING_AGAIN = 4  # Times the size of the files.
 
 
@@ -86,6 +87,8 @@ class MediaDecoder:
             raise StopDecoding
 
     def _decode(self, job: _Job) -> None:
+        if job.held > _WORTH_TRIMMING_BYTES:  # What the requests before it have let go.
+            return_freed_memory()
         meter, wanted = Meter(self._limit, partial(self._claim, job)), None
         try:
             self._hand_over(job, meter)
@@ -94,6 +97,8 @@ class MediaDecoder:
         except Exception as error:
             if (ticket := job.ticket) is not None:
                 self._do(self._on_error, ticket, error)
+        if meter.peak > _WORTH_TRIMMING_BYTES:
+            return_freed_memory()
         self._do(self._stop_running, job, meter.kept, wanted)
 
     def _hand_over(self, job: _Job, meter: Meter) -> None:

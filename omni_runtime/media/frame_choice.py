@@ -34,7 +34,7 @@ class FrameChoice:
         """The settings' factor, or a larger one if the request has no room for these frames."""
         check_limit(self.settings, "pixels", pixels := size[0] * size[1])
         factor = self.settings.reduction(*size)
-        room = self.meter.limit - self.meter.kept - self.sound_bytes - working
+        room = self.meter.limit - self.meter.kept - self.sound_bytes - 2 * working  # It may grow.
         while (
             self.settings.reduce_above_pixels
             and 3 * (count + WORKING_COPIES) * pixels / factor**2 > room

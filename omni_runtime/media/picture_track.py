@@ -15,7 +15,7 @@ from .settings import VideoReading, check_limit
 
 _USUAL_FRAME_RATE = 25
 _BT709, _HDR_TRANSFERS = 1, (16, 18)  # The codes of H.273; the last two are PQ and HLG.
-_FRAMES_IN_DECODER, _BYTES_PER_PACKET = 8, 250
+_USUAL_FRAMES_HELD, _MOST_FRAMES_HELD, _BYTES_PER_PACKET = 5, 18, 250
 
 
 def read_picture_track(
@@ -91,6 +91,7 @@ def _read_frames(
     """The chosen frames that can be decoded, and their indices."""
     pixels = size = None
     kept: list[int] = []
+    buffers: set[int] = set()
     with _open(file, choice.settings) as container:
         track = picture_track(container)
         track.codec_context.options = {"max_pixels": container.options["max_pixels"]}
@@ -103,7 +104,10 @@ def _read_frames(
         for number, frame in enumerate(_decode_needed(container, track, needed)):
             # A browser's recording may change its size at any frame.
             check_limit(choice.settings, "pixels", frame.width * frame.height)
-            working = _decoder_bytes(frame, len(needed))
+            # No header says how many frames a decoder keeps, but it uses its buffers again.
+            if len(buffers) < _MOST_FRAMES_HELD:
+                buffers.add(frame.planes[0].buffer_ptr)
+            working = _decoder_bytes(frame, len(needed), len(buffers))
             if size is None:
                 size = choice.fit(len(chosen), _display_size(track, frame), working)
                 matrix = _display_matrix(frame)
@@ -139,11 +143,12 @@ def _decode_needed(container: Any, track: Any, needed: np.ndarray) -> Iterator[A
     yield from codec.decode(None)
 
 
-def _decoder_bytes(picture: Any, num_frames: int) -> float:
+def _decoder_bytes(picture: Any, num_frames: int, num_buffers: int = 0) -> float:
     """For a track or a frame. The count of frames is 0 if it is not known."""
+    held = min(max(num_buffers + 1, _USUAL_FRAMES_HELD), _MOST_FRAMES_HELD, num_frames or math.inf)
     bits = picture.format.padded_bits_per_pixel if picture.format else 12
-    held = min(num_frames or _FRAMES_IN_DECODER, _FRAMES_IN_DECODER)
-    return picture.width * picture.height * (bits / 8 * held + 3)
+    # Each frame has its motion vectors, and the decoder its tables.
+    return picture.width * picture.height * ((bits / 8 + 0.75) * held + 2)
 
 
 def _as_rgb(frame: Any, width: int, height: int) -> np.ndarray:
