@@ -41,9 +41,14 @@ def part(kind: str, data: bytes) -> Part:
 
 
 def pictures(count: int, mode: str, side: int, form: str, **options: Any) -> list[Part]:
-    buffer = io.BytesIO()
-    Image.new(mode, (side, side)).save(buffer, form, **options)
-    return [part("image", buffer.getvalue())] * count
+    """Blank but for one pixel. No two are alike."""
+    parts = []
+    for number in range(count):
+        buffer, image = io.BytesIO(), Image.new(mode, (side, side))
+        image.putpixel(divmod(number, side), 1)
+        image.save(buffer, form, **options)
+        parts.append(part("image", buffer.getvalue()))
+    return parts
 
 
 def animation(side: int) -> list[Part]:
@@ -86,13 +91,15 @@ FILES: dict[str, Callable[[], list[Part]]] = {
     "png-1-bit": partial(pictures, 1, "1", 14_400, "PNG"),
     "png-rgba": partial(pictures, 1, "RGBA", 10_000, "PNG"),
     "30-pngs": partial(pictures, 30, "1", 2800, "PNG"),
-    "17-pngs": partial(pictures, 17, "1", 2800, "PNG"),
-    "120-pngs": partial(pictures, 120, "1", 1200, "PNG"),
+    "8-pngs": partial(pictures, 8, "1", 2800, "PNG"),
+    "60-pngs": partial(pictures, 60, "1", 1200, "PNG"),
+    "120-dots": partial(pictures, 120, "1", 16, "PNG"),
     "webp": partial(pictures, 1, "RGBA", 8000, "WEBP", lossless=True, method=0),
     "gif": partial(animation, 4000),
-    "h264": partial(video, 3200),
+    "h264-small": partial(video, 16),
+    "h264": partial(video, 3000),
     "h264-large": partial(video, 6000),
-    "flac-20-min": partial(flac, 20, 48_000),
+    "flac-29-min": partial(flac, 29, 48_000),
     "flac-384-khz": partial(flac, 20, 384_000),
     "flac-2-hours": partial(flac, 120, 16_000),
     "flac-1-khz": partial(flac, 120, 1000),
@@ -104,19 +111,19 @@ class Watchdog:
     def __init__(self, pid: int, cap: float) -> None:
         self._server, self._cap = psutil.Process(pid), cap
         self._processes = [self._server, *self._server.children(recursive=True)]
-        self.before = self._sizes()
-        self.peak, self.at_peak = 0, self.before
+        self.before = self._size()
+        self.peak = 0
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def _sizes(self) -> list[int]:
-        rollups = (Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in self._processes)
-        return [1024 * sum(map(int, re.findall(r"^Pss: +(\d+)", text, re.M))) for text in rollups]
+    def _size(self) -> int:
+        rollups = "".join(Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in self._processes)
+        return 1024 * sum(map(int, re.findall(r"^Pss: +(\d+)", rollups, re.MULTILINE)))
 
     def _watch(self) -> None:
         with suppress(OSError):  # The server has ended.
             while self.peak < self._cap:
-                if (growth := sum(sizes := self._sizes()) - sum(self.before)) > self.peak:
-                    self.peak, self.at_peak = growth, sizes
+                growth = self._size() - self.before
+                self.peak = max(self.peak, growth)
                 time.sleep(0.05)
             print("The server passed the cap, and is killed")
             self._server.kill()
@@ -165,21 +172,22 @@ def main() -> None:
         parser.error(f"unknown round '{unknown.pop()}'")
     bodies = {name: make() for name, make in FILES.items() if name in rounds or "mixed" in rounds}
     command = [sys.executable, "-m", "omni_runtime", "serve", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as server:
         try:
             lines = (re.match(r"Serving .* at http://(\S+)", line) for line in server.stdout or ())
             address = next(filter(None, lines))[1]
             ask(address, [], 60)
             watchdog = Watchdog(server.pid, args.cap)
-            print(f"After one text request the server has {sum(watchdog.before) / 1e6:.0f} MB")
+            print(f"After one text request the server has {watchdog.before / 1e6:.0f} MB")
             for name in rounds:
                 sent = list(bodies.values()) if name == "mixed" else [bodies[name]]
                 watchdog.peak = 0
                 outcome = run_round(address, sent, args.seconds)
-                own = watchdog.at_peak[0] - watchdog.before[0]
                 print(
                     f"{name} ({max(len(json.dumps(body)) for body in sent) / 1e3:.0f} KB): grew by "
-                    f"{watchdog.peak / 1e6:.0f} MB ({own / 1e6:.0f} in the gateway); {outcome}",
+                    f"{watchdog.peak / 1e6:.0f} MB; {outcome}",
                     flush=True,
                 )
         finally:

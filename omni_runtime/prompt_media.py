@@ -16,6 +16,8 @@ from .media.video import read_video
 from .prompts import HEAR_VIDEOS, ParsedPrompt, Prompt
 from .stage import SAMPLE_RATE
 
+_VOICE_COPIES = 4  # Every stage gets it.
+
 
 def decode_media(
     prompt: Prompt, settings: MediaReading, hear_videos: bool = False, meter: Meter | None = None
@@ -31,7 +33,7 @@ def decode_voice(voice: Any, settings: AudioReading, meter: Meter) -> str | Audi
     if voice is None or isinstance(voice, str):
         return voice
     with _item("voice", None, meter):
-        return read_audio(voice, _for_a_voice(settings), meter)
+        return _read_voice(voice, settings, meter)
 
 
 def estimate_media(
@@ -50,13 +52,15 @@ def estimate_media(
     prompt = _with_each_item(parsed.prompt, meter, estimated)
     if not isinstance(voice, str | None):
         with _item("voice", None, meter):
-            read = partial(read_audio, settings=_for_a_voice(settings.audio), meter=meter)
+            read = partial(_read_voice, settings=settings.audio, meter=meter)
             voice = estimated("audio", voice, read)
     return replace(parsed, prompt=prompt, voice=voice), meter.peak
 
 
-def _for_a_voice(settings: AudioReading) -> AudioReading:
-    return settings.model_copy(update={"reduced_rate": max(settings.reduced_rate, SAMPLE_RATE)})
+def _read_voice(voice: Any, settings: AudioReading, meter: Meter) -> Audio:
+    meter.copies = _VOICE_COPIES
+    rate = max(settings.reduced_rate, SAMPLE_RATE)
+    return read_audio(voice, settings.model_copy(update={"reduced_rate": rate}), meter)
 
 
 def _readers(

@@ -91,7 +91,9 @@ class Intake:
         banned = self._banned_phrases(request.sampling.bad_words)
         read = partial(self._reader.verbatim, prompt, request.has_consumer)
         unheard = read(lambda _: "")
-        layout = Layout(self._family, self._engine, self._cache, prompt, request.sampling)
+        layout = Layout(
+            self._family, self._engine, self._cache, prompt, request.sampling, check_wanted
+        )
         model_input = layout.fit(unheard)
         if self._reader.needs_transcripts(prompt):
             transcribe = partial(self._transcribe, request, context=self._engine.max_model_len)

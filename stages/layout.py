@@ -1,5 +1,6 @@
 """Lays one prompt out in the context, with as close a look at its images as there is room for."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -24,7 +25,9 @@ class Layout:
         cache: MediaCache,
         prompt: Prompt,
         sampling: SamplingParams,
+        check_wanted: Callable[[], None],
     ) -> None:
+        self._check_wanted = check_wanted
         self._family, self._engine, self._cache, self._prompt = family, engine, cache, prompt
         self._context = engine.max_model_len
         # Many clients ask for the whole context, and would then never get a close look.
@@ -89,6 +92,7 @@ class Layout:
         return items
 
     def _item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
+        self._check_wanted()  # An aborted request holds its media for as long as this goes on.
         key = content_key(content, kind, options, self._prompt.cache_salt)
         entry = self._cache.prepare(key, partial(self._family.prepare_item, kind, content, options))
         self.entries[entry.item] = entry

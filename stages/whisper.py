@@ -36,7 +36,7 @@ def without_silence(samples: np.ndarray) -> Iterator[np.ndarray]:
     """
     if not len(samples):
         return
-    mean = samples.mean()
+    mean = samples.mean(dtype=np.float32)
     pieces = np.split(samples, range(_WINDOW_SAMPLES, len(samples), _WINDOW_SAMPLES))
     rms = np.concatenate([_loudness(piece - mean) for piece in pieces])
     if len(rms) > _STEADY_FRAMES and rms.max() < _STEADY_RATIO * np.quantile(rms, 0.1):
@@ -58,7 +58,9 @@ def _loudness(samples: np.ndarray) -> np.ndarray:
 def windows(audio: Audio) -> Iterator[np.ndarray]:
     """What is worth hearing, in pieces that Whisper takes whole. Each ends at a quiet moment."""
     samples = np.zeros(0, np.float32)
-    for piece in without_silence(audio.resampled(_SAMPLE_RATE)):
+    # A long clip comes at this rate and in half floats, and is not widened as a whole.
+    whole = audio.samples if audio.sample_rate == _SAMPLE_RATE else audio.resampled(_SAMPLE_RATE)
+    for piece in without_silence(whole):
         samples = np.concatenate([samples, piece])
         while len(samples) > _WINDOW_SAMPLES:
             late = samples[_WINDOW_SAMPLES - _CUT_WITHIN_SAMPLES : _WINDOW_SAMPLES]

@@ -15,10 +15,13 @@ from PIL import Image
 from omni_runtime import InputError, Omni
 from omni_runtime.coordinator import Ticket
 from omni_runtime.coordinator.media_budget import MediaBudget, Share
+from omni_runtime.media import Audio, load_audio
+from omni_runtime.media.audio import read_audio
 from omni_runtime.media.meter import Meter
-from omni_runtime.media.settings import MediaReading
+from omni_runtime.media.settings import AudioReading, MediaReading
 from omni_runtime.prompt_media import decode_media, decode_voice, estimate_media
 from omni_runtime.prompts import parse_prompt
+from omni_stages.whisper import windows
 
 OVER = r"limit for a request is [\d,]+ \(media_io_kwargs.max_decoded_bytes\)"
 
@@ -86,11 +89,27 @@ def test_a_clip_that_is_longer_than_it_states_is_stopped_at_the_limit():
 def test_frames_are_halved_where_they_would_not_fit():
     data = muxed("mp4", frames=[picture(1280, 720)] * 16, video_codec="mpeg4")
     prompt = parse_prompt(prompt_of(video=data)).prompt
-    for limit, height in ((80_000_000, 720), (40_000_000, 360)):
+    for limit, height in ((150_000_000, 720), (80_000_000, 360)):
         (video,) = decode_media(prompt, MediaReading(max_decoded_bytes=limit)).media["video"]
         assert video.frames.shape[:2] == (16, height)
     with pytest.raises(InputError, match=OVER):
         decode_media(prompt, MediaReading(max_decoded_bytes=20_000_000))
+
+
+def test_a_meeting_is_kept_in_half_floats_and_heard_in_whole_ones(monkeypatch):
+    monkeypatch.setattr("omni_runtime.media.audio._HALF_FLOATS_ABOVE_S", 5)
+    settings, quiet = AudioReading(reduce_above_samples=100_000), sweep(48000, 10) / 1000
+    quiet *= np.arange(len(quiet)) % 24000 < 12000  # A steady tone would be taken for hum.
+    expected = Audio(quiet, 48000).resampled(16000)
+    data = sound_file(np.stack([quiet, 0 * quiet], 1), 48000, "FLAC", "PCM_24")
+    for source in (data, data[:21] + (data[21] >> 4 << 36 | 48000).to_bytes(5) + data[26:]):
+        clip = read_audio(source, settings)
+        assert (clip.sample_rate, clip.samples.dtype) == (16000, np.float16)
+        (window,) = windows(clip)
+        for heard in (window, clip.resampled(16000)):
+            assert heard.dtype == np.float32
+            assert np.linalg.norm(heard - expected) < 2e-3 * np.linalg.norm(expected)
+    assert load_audio(data).samples.dtype == np.float32
 
 
 def test_a_long_voice_keeps_the_rate_of_speech():
@@ -127,7 +146,7 @@ UNDERSTATED = CLIP[:21] + (CLIP[21] >> 4 << 36 | 16000).to_bytes(5) + CLIP[26:]
 @contextmanager
 def engine(**keys):
     """Gives the coordinator, and a way to start a request whose deltas gather in `unread`."""
-    budget = {"max_decoded_bytes": 8_000_000, "max_total_decoded_bytes": 8_000_000}
+    budget = {"max_decoded_bytes": 15_000_000, "max_total_decoded_bytes": 15_000_000}
     with Omni(deploy_config=TOY, executor="inline", media_io_kwargs=budget, **keys) as omni:
 
         def start(text, *clips):

@@ -16,7 +16,7 @@ from .sources import as_array, check_finite, is_encoded, open_source
 
 _BARE_ARRAY_RATE = _MODEL_RATE = 16_000
 _MIN_RATE, _MAX_RATE = 1_000, 768_000
-_LONGEST_FRAME_SAMPLES = 2048
+_LONGEST_FRAME_SAMPLES, _HALF_FLOATS_ABOVE_S = 2048, 30 * 60
 _SILENT_SHARE = 1e-3  # Of the loudest channel's energy.
 _LOUDEST_FLOAT = 64  # Beyond it, they are 16-bit values that were cast and not scaled.
 
@@ -24,14 +24,17 @@ _LOUDEST_FLOAT = 64  # Beyond it, they are 16-bit values that were cast and not 
 @dataclass(frozen=True)
 class Audio:
     samples: np.ndarray
+    """float32. A stage gets a file of more than half an hour as float16."""
     sample_rate: int
 
     def resampled(self, sample_rate: int) -> np.ndarray:
+        """Always float32."""
+        samples = self.samples.astype(np.float32, copy=False)
         if sample_rate == self.sample_rate:
-            return self.samples
+            return samples
         import soxr
 
-        return soxr.resample(self.samples, self.sample_rate, sample_rate)
+        return soxr.resample(samples, self.sample_rate, sample_rate)
 
 
 def load_audio(source: Any) -> Audio:
@@ -97,62 +100,98 @@ def _mono(
     """The mean of the channels that sound. Blocks are `[channels, samples]`."""
     energy, energy_of_sum = np.zeros(()), 0.0
 
-    def sums() -> Iterator[np.ndarray]:
+    def means() -> Iterator[np.ndarray]:
         nonlocal energy, energy_of_sum
         for block in read_blocks():
             check_finite(block)
             total = block.sum(0)
             energy = energy + np.einsum("cs,cs->c", block, block)
             energy_of_sum += float(np.einsum("s,s", total, total))
-            yield total
+            yield total / len(block)
 
-    audio = join(sums())
+    audio = join(means())
     if energy_of_sum < 0.01 * energy.max():  # One side is wired in reverse.
         del audio
         return join(block[energy.argmax()] for block in read_blocks())
-    audio.samples[:] /= max(1, int(np.count_nonzero(energy > _SILENT_SHARE * energy.max())))
+    if (sounding := np.count_nonzero(energy > _SILENT_SHARE * energy.max())) not in (
+        0,
+        len(energy),
+    ):
+        audio.samples[:] *= len(energy) / sounding
     return audio
+
+
+def _kept_form(sound: Sound, settings: AudioReading, seconds: float) -> tuple[int, type[Any]]:
+    """The rate and the type of the samples."""
+    rate = settings.reduced_rate
+    # A stage would raise a lower rate, so that counts as the model's.
+    if not 0 < settings.reduce_above_samples < seconds * max(sound.rate, rate):
+        return sound.rate, np.float32
+    return (
+        rate,
+        np.float16 if rate == _MODEL_RATE and seconds > _HALF_FLOATS_ABOVE_S else np.float32,
+    )
 
 
 def cost_of(sound: Sound, settings: AudioReading, seconds: float) -> tuple[float, int]:
     """The bytes that are kept of it, and those that decoding needs besides."""
-    rate = settings.reduced_rate if settings.reduces(sound.rate, seconds) else sound.rate
-    # A stage brings a lower rate up to its model's.
-    return 4 * seconds * max(rate, _MODEL_RATE), 4 * 4 * BLOCK_SAMPLES * sound.channels
+    rate, dtype = _kept_form(sound, settings, seconds)
+    block = BLOCK_SAMPLES * max(sound.channels, rate // sound.rate)
+    return seconds * rate * np.dtype(dtype).itemsize, 4 * 4 * block
 
 
 def decode_sound(sound: Sound, settings: AudioReading, meter: Meter, delay: float = 0) -> Audio:
     """With `delay` seconds of silence in front."""
     _check_rate(sound.rate)
+    stated = sound.seconds + delay
 
     def charge(seconds: float) -> None:
         check_limit(settings, "seconds", seconds)
         meter.charge(*cost_of(sound, settings, seconds))
 
     def join(blocks: Iterable[np.ndarray]) -> Audio:
-        joined, count, resampler = bytearray(), 0, None  # It grows in place, with no second copy.
-        for block in itertools.chain(lead(), blocks):
+        lead = (block[0] for block in silence(round(delay * sound.rate), 1))
+        joined, count = _Joined(sound.rate), 0
+        for block in itertools.chain(lead, blocks):
             count += len(block)
-            seconds = max(count / sound.rate, sound.seconds + delay)
-            charge(seconds)
-            if resampler is None and settings.reduces(sound.rate, seconds):
-                import soxr
-
-                resampler = soxr.ResampleStream(sound.rate, settings.reduced_rate, 1)
-                joined = bytearray(resampler.resample_chunk(np.frombuffer(joined, np.float32)))
-            block = np.ascontiguousarray(block)
-            joined += (resampler.resample_chunk(block) if resampler else block).tobytes()
+            charge(seconds := max(count / sound.rate, stated))
+            joined.add(block, *_kept_form(sound, settings, seconds))
         if not count:
             raise InputError("the file holds no samples")
-        if resampler:
-            joined += resampler.resample_chunk(np.zeros(0, np.float32), last=True).tobytes()
-        rate = settings.reduced_rate if resampler else sound.rate
-        samples, stated = np.frombuffer(joined, np.float32), round((sound.seconds + delay) * rate)
-        is_padded = sound.is_padded and 0 < len(samples) - stated < _LONGEST_FRAME_SAMPLES
-        return Audio(samples[:stated] if is_padded and stated else samples, rate)
+        samples, end = joined.samples(), round(stated * joined.rate)
+        is_padded = sound.is_padded and end and 0 < len(samples) - end < _LONGEST_FRAME_SAMPLES
+        return Audio(samples[:end] if is_padded else samples, joined.rate)
 
-    def lead() -> Iterator[np.ndarray]:
-        return (block[0] for block in silence(round(delay * sound.rate), 1))
-
-    charge(sound.seconds + delay)
+    charge(stated)
     return _mono(sound.read_blocks, join)
+
+
+class _Joined:
+    """Samples that grow in place, with no second copy. Their form may change as they do."""
+
+    def __init__(self, rate: int) -> None:
+        self.rate, self._data = rate, bytearray()
+        self._dtype: type[Any] = np.float32
+        self._resampler: Any = None
+
+    def add(self, block: np.ndarray, rate: int, dtype: type[Any]) -> None:
+        if rate != self.rate:
+            import soxr
+
+            self._resampler = soxr.ResampleStream(self.rate, rate, 1)
+            so_far = np.frombuffer(self._data, np.float32)
+            self.rate, self._data = rate, bytearray(self._resampler.resample_chunk(so_far))
+        if dtype != self._dtype:
+            so_far = np.frombuffer(self._data, self._dtype)
+            self._dtype, self._data = dtype, bytearray(so_far.astype(dtype))
+        block = np.ascontiguousarray(block)
+        self._append(self._resampler.resample_chunk(block) if self._resampler else block)
+
+    def _append(self, block: np.ndarray) -> None:
+        largest = np.finfo(self._dtype).max
+        self._data += block.clip(-largest, largest).astype(self._dtype, copy=False).tobytes()
+
+    def samples(self) -> np.ndarray:
+        if self._resampler:
+            self._append(self._resampler.resample_chunk(np.zeros(0, np.float32), last=True))
+        return np.frombuffer(self._data, self._dtype)

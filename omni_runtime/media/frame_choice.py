@@ -34,10 +34,11 @@ class FrameChoice:
         """The settings' factor, or a larger one if the request has no room for these frames."""
         check_limit(self.settings, "pixels", pixels := size[0] * size[1])
         factor = self.settings.reduction(*size)
-        room = self.meter.limit - self.meter.kept - self.sound_bytes - 2 * working  # It may grow.
+        meter = self.meter  # The decoder's part may grow.
+        room = meter.limit - meter.kept - meter.copies * self.sound_bytes - 2 * working
         while (
             self.settings.reduce_above_pixels
-            and 3 * (count + WORKING_COPIES) * pixels / factor**2 > room
+            and 3 * (meter.copies * count + WORKING_COPIES) * pixels / factor**2 > room
             and pixels / (2 * factor) ** 2 >= _FEWEST_FITTED_PIXELS
         ):
             factor *= 2

@@ -20,6 +20,7 @@ WORKING_COPIES = 4
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _DETAIL_SIDE = 2048  # Models that cut a picture into tiles read fine print at this size.
+_SMALLEST_TILE_BYTES = 3 * 512**2  # A stage enlarges a smaller picture to about this.
 _TILE_SIDE = 1024
 _PROBE = np.array([list(itertools.product((60, 130, 220), repeat=3))], np.uint8)
 _LOAD_LOCK = threading.Lock()
@@ -71,7 +72,10 @@ def _decode(image: Any, file: BinaryIO, settings: ImageReading, meter: Meter) ->
     working = 6 * width * height if is_large_webp else decoding_bytes(image, stated)
     kept = 3 * (width * height * scale**2 if side else halved[0] * halved[1])
     is_copied = factor > 1 or image.mode != "RGB" or image.has_transparency_data
-    meter.charge(kept, working + 4 * is_copied * halved[0] * halved[1] + WORKING_COPIES * kept)
+    meter.charge(
+        max(kept, _SMALLEST_TILE_BYTES),
+        working + 4 * is_copied * halved[0] * halved[1] + WORKING_COPIES * kept,
+    )
     if is_large_webp:
         image, factor = _scaled_webp(image, file, halved), 1
     image.load()

@@ -20,10 +20,12 @@ class Meter:
     ) -> None:
         self.limit, self._claim = limit, claim
         self.kept = self.peak = self._pending = 0
+        self.copies = 2
+        """Of what is kept: the caller's process has one for a replay, and the stage gets one."""
 
     def charge(self, kept: float, working: float = 0) -> None:
         """All that the present item will keep, and what it needs besides while it is decoded."""
-        self._pending = math.ceil(kept)
+        self._pending = self.copies * math.ceil(kept)
         if (total := self.kept + self._pending + math.ceil(working)) > self.limit:
             subject = "with the items before it, it takes" if self.kept else "it takes"
             raise InputError(

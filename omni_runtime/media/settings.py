@@ -33,9 +33,6 @@ class AudioReading(_Keys):
     reduce_above_samples: NonNegativeInt = 8_000_000
     reduced_rate: int = Field(default=16_000, ge=1_000)
 
-    def reduces(self, rate: int, seconds: float) -> bool:
-        return rate > self.reduced_rate and 0 < self.reduce_above_samples < rate * seconds
-
 
 class VideoReading(_Pictures):
     num_frames: PositiveInt = DEFAULT_NUM_FRAMES
