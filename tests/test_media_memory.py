@@ -199,6 +199,19 @@ def test_clips_that_outgrow_their_headers_together_all_get_their_turn():
         assert [ended(ticket).error for ticket in others] == [None] * 8
 
 
+def test_a_large_share_is_kept_until_the_stage_has_had_time_to_let_go(monkeypatch):
+    monkeypatch.setattr("omni_runtime.coordinator.media_decoder._LARGE_BYTES", 1_000_000)
+    monkeypatch.setattr("omni_runtime.coordinator.coordinator._STEPS_PER_TICK", 10**9)
+    with engine() as (coordinator, start):
+        assert ended(start("Hello", CLIP)).error is None
+        second = start("Hello", CLIP)
+        wait_until(lambda: coordinator._media._jobs[second].wanted)
+        for _ in range(3):
+            assert not second.unread
+            coordinator.tick()
+        assert ended(second).error is None
+
+
 def test_a_reply_that_is_not_read_gives_its_media_back_until_it_is():
     with engine(max_unread_bytes=5000) as (coordinator, start):
         stalled = start("a b c d e f g h i j k l", CLIP)

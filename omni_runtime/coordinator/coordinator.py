@@ -229,6 +229,7 @@ class Coordinator:
 
     def _tick(self) -> None:
         self._ticks += 1
+        self._media.tick()
         for replica in self._router.replicas:
             replica.tick()
         for ticket in self._admitted:

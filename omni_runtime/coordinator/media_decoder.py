@@ -14,7 +14,7 @@ from .media_budget import MediaBudget, Share
 from .ticket import Ticket
 
 _THREADS = 4
-_WORTH_TRIMMING_BYTES = 64_000_000
+_LARGE_BYTES, _TICKS_TO_LET_GO = 64_000_000, 3
 _WORTH_DECODING_AGAIN = 4  # Times the size of the files.
 
 
@@ -24,6 +24,7 @@ class _Job(Share):
     """None once it is released."""
     parsed: ParsedPrompt | None = None
     is_running: bool = False
+    is_handed_over: bool = False
 
 
 class MediaDecoder:
@@ -46,6 +47,7 @@ class MediaDecoder:
         # Two lanes, so that a refusal does not queue behind long files.
         self._headers, self._decoding = Lane("media-headers", _THREADS), Lane("media", _THREADS)
         self._jobs: dict[Ticket, _Job] = {}
+        self._lingering: dict[_Job, int] = {}
 
     def submit(self, ticket: Ticket, parsed: ParsedPrompt) -> None:
         job = self._jobs[ticket] = _Job(ticket=ticket, parsed=parsed)
@@ -57,11 +59,21 @@ class MediaDecoder:
         if (job := self._jobs.pop(ticket, None)) is None:
             return None
         parsed, job.ticket, job.parsed = job.parsed, None, None
+        if job.is_handed_over and job.held > _LARGE_BYTES:
+            # The stage, and then the object store, take a moment to let go of their copy.
+            self._lingering[job] = _TICKS_TO_LET_GO
         self._update(job)
         return parsed
 
+    def tick(self) -> None:
+        for job in list(self._lingering):
+            self._lingering[job] -= 1
+            if not self._lingering[job]:
+                del self._lingering[job]
+                self._update(job)
+
     def _update(self, job: _Job, wanted: int | None = None) -> None:
-        if job.ticket is None and not job.is_running:
+        if job.ticket is None and not job.is_running and job not in self._lingering:
             self._budget.leave(job)
         elif wanted is not None:
             job.held, job.wanted = 0, wanted
@@ -87,7 +99,7 @@ class MediaDecoder:
             raise StopDecoding
 
     def _decode(self, job: _Job) -> None:
-        if job.held > _WORTH_TRIMMING_BYTES:  # What the requests before it have let go.
+        if job.held > _LARGE_BYTES:  # What the requests before it have let go.
             return_freed_memory()
         meter, wanted = Meter(self._limit, partial(self._claim, job)), None
         try:
@@ -97,7 +109,7 @@ class MediaDecoder:
         except Exception as error:
             if (ticket := job.ticket) is not None:
                 self._do(self._on_error, ticket, error)
-        if meter.peak > _WORTH_TRIMMING_BYTES:
+        if meter.peak > _LARGE_BYTES:
             return_freed_memory()
         self._do(self._stop_running, job, meter.kept, wanted)
 
@@ -107,6 +119,7 @@ class MediaDecoder:
         prompt = decode_media(parsed.prompt, self._settings, self._hear_videos, meter)
         voice = decode_voice(parsed.voice, self._settings.audio, meter)
         job.parsed = parsed if _is_worth_keeping(parsed, meter.kept) else None
+        job.is_handed_over = True
         self._do(self._on_decoded, ticket, prompt, voice)
 
     def _stop_running(self, job: _Job, kept: int, wanted: int | None) -> None:

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from ..media.meter import return_freed_memory
 from ..stage import Stage
 from ..timeline import Recorder
 from .cores import CoreBoard
@@ -120,6 +121,8 @@ class StageRunner:
             rest = job()
             self._board.set_busy(False)
             self._inbox.put(rest)
+            if is_heavy:
+                return_freed_memory()
 
         (self._media_lane if is_heavy else self._light_lane).submit(run)
 

@@ -29,12 +29,18 @@ class SmolVLM(Idefics3):
             len(content.frames), fps=1, duration=content.duration, frames_indices=content.timestamps
         )
         processor = self.processor.video_processor
-        inputs = processor(
-            [channels_first(content.frames)],
-            video_metadata=[metadata],
-            do_sample_frames=False,
-            return_metadata=True,
-            do_pad=False,
-            **IN_EIGHT_BITS,
-        )
+        # One by one, as it first enlarges each frame to 2,048 pixels.
+        frames = [
+            processor(
+                [channels_first(frame[None])],
+                video_metadata=[metadata],
+                do_sample_frames=False,
+                return_metadata=True,
+                do_pad=False,
+                **IN_EIGHT_BITS,
+            )
+            for frame in content.frames
+        ]
+        inputs = frames[0]
+        inputs["pixel_values"] = [torch.cat([frame["pixel_values"][0] for frame in frames])]
         return self.tiled(processor, inputs, self.processor.replace_video_token(inputs, 0))
