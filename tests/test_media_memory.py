@@ -1,8 +1,10 @@
 """Decoded media stay within one budget for a request, and one for all requests."""
 
+import gc
 import random
 import re
 import struct
+import weakref
 import zlib
 from contextlib import contextmanager
 
@@ -11,6 +13,7 @@ import pytest
 from helpers import TOY, wait_until
 from media_files import muxed, picture, saved, sound_file, sweep
 from PIL import Image
+from toy_stages import Writer
 
 from omni_runtime import InputError, Omni
 from omni_runtime.coordinator import Ticket
@@ -210,6 +213,23 @@ def test_a_large_share_is_kept_until_the_stage_has_had_time_to_let_go(monkeypatc
             assert not second.unread
             coordinator.tick()
         assert ended(second).error is None
+
+
+def test_a_refused_requests_media_do_not_wait_for_the_garbage_collector(monkeypatch):
+    clips = []
+
+    def prepare(_writer, request):
+        clips.append(weakref.ref(request.prompt.media["audio"][0]))
+        raise InputError("the writer refuses")
+
+    monkeypatch.setattr(Writer, "prepare", prepare)
+    with engine() as (_, start):
+        gc.disable()
+        try:
+            assert "refuses" in str(ended(start("Hello", CLIP)).error)
+            wait_until(lambda: clips[0]() is None, timeout=10)
+        finally:
+            gc.enable()
 
 
 def test_a_reply_that_is_not_read_gives_its_media_back_until_it_is():

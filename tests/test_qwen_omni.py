@@ -243,3 +243,11 @@ def test_speech_replaces_the_templates_own_system_prompt_alone(folder):
     )
     assert family.render(asked, {}, spoken=False).startswith(default)
     assert family.render([own, *asked], {}, spoken=True).startswith(default)
+
+
+def test_a_clip_far_too_long_is_refused_before_its_spectrogram_is_made(folder):
+    prompt = decode_media(
+        parse_prompt(chat(media("audio", sweep(16000, 200)))).prompt, MediaReading()
+    )
+    with pytest.raises(InputError, match="audio 0: it takes 5000 tokens, more than a context of"):
+        build_stage(Thinker, folder).prepare(Request("long", THINKER, prompt))

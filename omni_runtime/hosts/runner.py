@@ -121,6 +121,7 @@ class StageRunner:
             rest = job()
             self._board.set_busy(False)
             self._inbox.put(rest)
+            del rest  # An error's traceback leads back here, and would keep the request's media.
             if is_heavy:
                 return_freed_memory()
 

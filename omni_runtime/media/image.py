@@ -15,7 +15,7 @@ from .pillow_files import damaged, decoding_bytes, open_image
 from .settings import ImageReading, check_limit
 from .sources import as_array, is_encoded, open_source
 
-WORKING_COPIES = 4
+WORKING_COPIES = 3
 """Of what is kept of a picture, while it is resized, turned and made an array."""
 
 _CHANNEL_COUNTS = (1, 3, 4)

@@ -13,7 +13,7 @@ _LONGEST_DROPOUT_S = 0.3  # About one word.
 _SLACK_S, _SLACK_BYTES = 0.05, 128
 # A writer that cannot go back to its header leaves 0 there, or a number about this large.
 _UNKNOWN_CHUNK_SIZE, _UNKNOWN_AVI_FRAMES = 0x7EF00000, 2**30
-_LONGEST_OGG_PAGE = 65_307
+_LONGEST_OGG_PAGE, _LONGEST_ASF_PACKET = 65_307, 2**16
 MP4, _MATROSKA = "mov,mp4,m4a,3gp,3g2,mj2", "matroska,webm"
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"uuid", b"meta")
 _PADDED_FORMATS = ("asf", "mpeg", "mpegts")
@@ -111,8 +111,8 @@ def _is_at_end(
         # Some encoders count the tags, which a later program may have removed.
         stated = 0.95 * int.from_bytes(header[1]) if header else 0
         return (last.pos if _ends_in_zeros(file) else read) >= stated
-    if name == _MATROSKA and _MATROSKA_INDEX in read_at(file, read, 64):
-        return True
+    if name == _MATROSKA and _MATROSKA_INDEX in read_at(file, read, 64 + 8 * last.size):
+        return True  # Up to eight packets share the position of their block.
     if name in ("flac", "ogg", _MATROSKA) and stated:
         # An encoder's delay comes before the time 0, and a last packet may not say its length.
         delay = -min(0, (first.pts or 0) * first.time_base)
@@ -126,7 +126,9 @@ def _is_at_end(
     elif name == "avi":
         is_short = reached + 1 < track.frames % _UNKNOWN_AVI_FRAMES * track.time_base
         return not (is_short and _ends_in_zeros(file))
-    elif name not in (_MATROSKA, "asf", "flv"):
+    elif name == "asf":
+        room += _LONGEST_ASF_PACKET
+    elif name not in (_MATROSKA, "flv"):
         return True
     # A recorder may stop anywhere, but FFmpeg also stops at damage, with the rest unread.
     return _size(file) - read < room or _ends_in_zeros(file)

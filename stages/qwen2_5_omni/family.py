@@ -12,6 +12,7 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import Qwen2_5OmniTh
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.weights import Weights
 from omni_runtime.media import Audio
+from omni_runtime.stage import InputError
 
 from ..families.qwen2_vl import QWEN_RENAMES, PositionedItem, Qwen2VL
 from ..families.text_config import with_three_axes
@@ -75,6 +76,11 @@ class QwenOmni(Qwen2VL):
 
     def _audio(self, clip: Audio) -> PositionedItem:
         extractor = self.processor.feature_extractor
+        seconds = len(clip.samples) / clip.sample_rate
+        context = self._thinker.text_config.max_position_embeddings
+        num_rows = int(seconds * extractor.sampling_rate) // (4 * extractor.hop_length)
+        if num_rows > context:  # The spectrogram of hours of sound would take gigabytes.
+            raise InputError(f"it takes {num_rows} tokens, more than a context of {context}")
         samples = clip.resampled(extractor.sampling_rate)
         num_frames = -(-len(samples) // extractor.hop_length)
         # The processor pads to a fixed length, of which only the first zeros reach a real frame.
