@@ -101,7 +101,7 @@ def _hear_of_sizes() -> None:
         elif not options.get("error_only"):  # With that, it is the header's own size.
             ours(size[0] * size[1])
 
-    Image._decompression_bomb_check = check  # type: ignore[assignment]
+    Image._decompression_bomb_check = check
 
 
 def decoding_bytes(image: Any, stated_size: tuple[int, int]) -> float:
