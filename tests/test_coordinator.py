@@ -233,6 +233,18 @@ def test_a_slow_reader_holds_up_only_its_own_request():
     assert not errors(simulation)
 
 
+def test_many_slow_readers_share_one_bound():
+    simulation = Simulation(max_unread_bytes=32_000)
+    slow = [simulation.submit([1], 60, ["text"]) for _ in range(32)]
+    simulation.settle(is_reading=lambda reply: False)
+    assert 16 * 32_000 < sum(reply.ticket.unread_bytes for reply in slow) < 20 * 32_000
+    late, quick = (simulation.submit([2], 60, ["text"]) for _ in range(2))
+    simulation.settle(is_reading=lambda reply: reply is quick)
+    assert quick.ends and late.ticket.is_parked and late.ticket.unread_bytes <= 4000
+    simulation.check()
+    assert not errors(simulation)
+
+
 def test_past_the_admission_limit_requests_wait_their_turn():
     simulation = Simulation(max_requests=2)
     replies = [simulation.submit([1], 5) for _ in range(6)]

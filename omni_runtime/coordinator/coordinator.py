@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
@@ -27,6 +28,7 @@ from .ticket import Attempt, Ticket
 
 _DEADLINE_STEP_S, _STEPS_PER_TICK = 0.1, 10
 _TICKS_PER_SWEEP, _MOST_TICKS_BETWEEN_CHECKS = 5, 16
+_MOST_FAR_BEHIND = 16
 
 
 class Coordinator:
@@ -53,6 +55,7 @@ class Coordinator:
         self._at_the_door: dict[Ticket, ParsedPrompt] = {}
         self._with_deadline: dict[Ticket, None] = {}
         self._to_decode_again: dict[Ticket, ParsedPrompt] = {}
+        self._behind = WeakSet[Ticket]()  # Also those that have ended, while their output is held.
         first = config.stages[0]
         self._media = MediaDecoder(
             first.media_io_kwargs,
@@ -170,12 +173,21 @@ class Coordinator:
             self._router.on_error(attempt, cause)
         if not ticket.unfinished:
             self._end(ticket)
-        elif unread_bytes > self._config.pipeline.max_unread_bytes:
-            self._park(ticket)
+        elif unread_bytes > (limit := self._unread_limit(ticket)):
+            self._park(ticket, limit)
 
-    def _park(self, ticket: Ticket) -> None:
+    def _unread_limit(self, ticket: Ticket) -> int:
+        """Once all readers together have left too much, each gets only a small part."""
+        most = self._config.pipeline.max_unread_bytes
+        if ticket.unread_bytes <= (least := most // _MOST_FAR_BEHIND):
+            return most
+        self._behind.add(ticket)
+        unread_by_all = sum(other.unread_bytes for other in self._behind)
+        return least if unread_by_all > _MOST_FAR_BEHIND * most else most
+
+    def _park(self, ticket: Ticket, limit: int) -> None:
         """It frees its share of every stage and of the memory for media, and is replayed later."""
-        ticket.is_parked = True
+        ticket.is_parked, ticket.resumes_at_bytes = True, limit // 2
         self._router.release(ticket)
         if (parsed := self._media.release(ticket)) is not None:
             self._to_decode_again[ticket], ticket.prompt, ticket.voice = parsed, None, None
@@ -187,7 +199,7 @@ class Coordinator:
             self._do(self._resume, ticket)
 
     def _resume(self, ticket: Ticket) -> None:
-        if ticket.is_parked and 2 * ticket.unread_bytes <= self._config.pipeline.max_unread_bytes:
+        if ticket.is_parked and ticket.unread_bytes <= ticket.resumes_at_bytes:
             ticket.is_parked = False
             if (parsed := self._to_decode_again.pop(ticket, None)) is not None:
                 self._media.submit(ticket, parsed)

@@ -69,6 +69,7 @@ class Ticket:
 
     is_parked: bool = False
     """Its reader is far behind, so it has no runs."""
+    resumes_at_bytes: int = 0
     # Two counts, so that each has one thread that writes it.
     _bytes_delivered: int = 0
     _bytes_read: int = 0
