@@ -10,7 +10,7 @@ import socket
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from ipaddress import ip_network
@@ -25,6 +25,7 @@ from test_server_operations import sent_by_hand
 
 from omni_runtime.server.budget import FREE_BYTES, Budget, Share
 from omni_runtime.server.settings import ServerSettings
+from omni_runtime.server.spool import Spool
 
 MB = 10**6
 CHAT = "/v1/chat/completions"
@@ -241,18 +242,43 @@ def test_so_is_one_whose_client_leaves_during_a_download(omni):
         assert server.server.service.budget.held == 0
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_long_reply_waits_for_its_reader_outside_memory(omni, stream):
-    text = " ".join(["fifteen-letters"] * 200)  # 12 MB of samples.
-    body = {"messages": user(text), "stream": stream, **SPOKEN}
+LONG = " ".join(["fifteen-letters"] * 400)  # 12 MB of 16-bit samples.
+
+
+def test_a_whole_reply_waits_for_its_reader_outside_memory(omni):
     with serving(omni) as server:
         ask(server, **SPOKEN)
+        body = {"messages": user(LONG), **SPOKEN}
         with traced() as held, server.http.stream("POST", CHAT, json=body) as response:
-            wait_until(lambda: not omni._coordinator._admitted)
             wait_until(lambda: held() < 2 * MB, timeout=10)
             response.read()
-    if stream:
-        pieces = [e["choices"][0]["delta"].get("audio", {}) for e in events(response.text)[:-1]]
-    else:
-        pieces = [response.json()["choices"][0]["message"]["audio"]]
-    assert base64.b64decode("".join(p.get("data", "") for p in pieces)) == sung(text).tobytes()
+    data = response.json()["choices"][0]["message"]["audio"]["data"]
+    assert base64.b64decode(data) == sung(LONG).tobytes()
+
+
+def test_a_long_whole_reply_fails_alone_once_the_disk_budget_is_spent(omni, monkeypatch):
+    monkeypatch.setattr("omni_runtime.server.spool._OWN_BYTES", MB // 10)
+    monkeypatch.setattr("omni_runtime.server.spool._SHARED_BYTES", MB)
+    short, medium = ({"messages": user("fifteen-letters " * n), **SPOKEN} for n in (1, 10))
+    with serving(omni) as server:
+        with closing(Spool()) as unread:
+            unread.append(bytes(MB))
+            refused = server.http.post(CHAT, json=medium)
+            assert (refused.status_code, refused.json()["error"]["code"]) == (503, "no_room")
+            assert server.http.post(CHAT, json=short).status_code == 200
+        assert [server.http.post(CHAT, json=medium).status_code for _ in range(4)] == [200] * 4
+
+
+def test_a_stream_stops_being_made_until_its_client_reads_on():
+    body = {"messages": user(LONG), "stream": True, **SPOKEN}
+    with (
+        parrot_engine(max_unread_bytes=MB) as omni,
+        serving(omni) as server,
+        server.http.stream("POST", CHAT, json=body) as response,
+    ):
+        (ticket,) = omni._coordinator._admitted
+        wait_until(lambda: ticket.is_parked, timeout=10)
+        assert ticket.unread_bytes < 2 * MB
+        response.read()
+    pieces = [e["choices"][0]["delta"].get("audio", {}) for e in events(response.text)[:-1]]
+    assert base64.b64decode("".join(p.get("data", "") for p in pieces)) == sung(LONG).tobytes()

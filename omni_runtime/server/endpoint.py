@@ -3,7 +3,6 @@
 import asyncio
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import closing
 
 from starlette.types import Receive, Scope, Send
 
@@ -23,16 +22,14 @@ class Endpoint:
         self._service, self._handler = service, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with closing(Exchange(scope, send, Share(self._service.budget))) as exchange:
-            status = 200
-            if error := await self._outcome(exchange, receive):
-                status = error.status
-                if exchange.media_type is None:
-                    await error.response()(scope, receive, send)
-                elif exchange.media_type == EVENT_STREAM and not exchange.is_written:
-                    await exchange.end(event(exchange.error_event | error.body()))
-                else:  # Audio has no place for it. Left unfinished, it is noticed by the client.
-                    await exchange.flush()
+        exchange, status = Exchange(scope, send, Share(self._service.budget)), 200
+        if error := await self._outcome(exchange, receive):
+            status = error.status
+            # Audio has no place for an error. Left unfinished, it is noticed by the client.
+            if exchange.media_type is None:
+                await error.response()(scope, receive, send)
+            elif exchange.media_type == EVENT_STREAM and not exchange.ended:
+                await exchange.end(event(exchange.error_event | error.body()))
         self._service.metrics.count_response(scope["path"], status)
 
     async def _outcome(self, exchange: Exchange, receive: Receive) -> ApiError | None:
@@ -45,7 +42,7 @@ class Endpoint:
             _free_frames(error)
             if self._service.stopped:
                 return ApiError("the server is shutting down", status=503, code="shutting_down")
-            return None if exchange.is_sent else ApiError("the client left", status=CLIENT_LEFT)
+            return None if exchange.ended else ApiError("the client left", status=CLIENT_LEFT)
         except Exception as error:
             told = as_api_error(error, exchange.id)
             _free_frames(error)
@@ -62,7 +59,7 @@ class Endpoint:
         async def cancel_on_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            if own and not exchange.is_sent:
+            if own and not exchange.ended:
                 own.cancel()
 
         watcher = asyncio.create_task(cancel_on_disconnect())

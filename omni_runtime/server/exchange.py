@@ -3,6 +3,7 @@
 import asyncio
 import io
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from functools import partial
 
 from starlette.datastructures import Headers
@@ -29,12 +30,9 @@ class Exchange:
         self.body = b""
         self.media_type: str | None = None
         """Set once the answer has begun."""
-        self.is_written = self.is_sent = False
-        """Whether all of the answer is."""
+        self.ended = False
         self.error_event: dict[str, str] = {}
         """What an error has besides, in a stream of events."""
-        self._unsent = Spool()
-        self._sender: asyncio.Task[None] | None = None
 
     @property
     def is_uploading(self) -> bool:
@@ -54,56 +52,32 @@ class Exchange:
         media_type: str = JSON,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        for piece in pieces:
-            self._unsent.append(piece)
-            await asyncio.sleep(0)  # Live streams share the loop.
-        await self._start(media_type, {"content-length": str(len(self._unsent)), **(headers or {})})
-        await self.end()
+        with closing(Spool()) as whole:
+            for piece in pieces:
+                whole.append(piece)
+                await asyncio.sleep(0)  # Live streams share the loop.
+            await self._start(media_type, {"content-length": str(len(whole)), **(headers or {})})
+            piece = whole.take()
+            while whole:
+                await self.write(piece)
+                await asyncio.sleep(0)
+                piece = whole.take()
+        await self.end(piece)
 
     async def write(self, content: bytes, media_type: str = EVENT_STREAM) -> None:
-        """It does not wait for a client that is behind: its output would pile up in memory."""
+        """Waits while the client is behind. The engine then parks the request."""
         if self.media_type is None:
             await self._start(media_type, {"x-accel-buffering": "no"})  # For nginx.
-        self._queue(content)
+        await self._send({"type": "http.response.body", "body": content, "more_body": True})
 
     async def end(self, content: bytes = b"") -> None:
-        self._queue(content)
-        self.is_written = True
-        await self.flush()
-
-    async def flush(self) -> None:
-        if self._sender:
-            await asyncio.shield(self._sender)  # Or a piece would be missing before an error event.
-
-    def close(self) -> None:
-        if self._sender:
-            self._sender.cancel()
-        self._unsent.close()
+        await self._send({"type": "http.response.body", "body": content})
+        self.ended = True
 
     async def _start(self, media_type: str, more: Mapping[str, str]) -> None:
         headers = Headers({"content-type": media_type, "cache-control": "no-store", **more})
         await self._send({"type": "http.response.start", "status": 200, "headers": headers.raw})
         self.media_type = media_type
-
-    def _queue(self, content: bytes) -> None:
-        is_idle = self._sender is None or self._sender.done()
-        if self._unsent or not is_idle:
-            self._unsent.append(content)
-            content = b""
-        if is_idle:
-            self._sender = asyncio.create_task(self._send_unsent(content or self._unsent.take()))
-
-    async def _send_unsent(self, piece: bytes) -> None:
-        while True:
-            is_last = self.is_written and not self._unsent
-            await self._send(
-                {"type": "http.response.body", "body": piece, "more_body": not is_last}
-            )
-            self.is_sent = is_last
-            if is_last or not (self._unsent or self.is_written):
-                return
-            await asyncio.sleep(0)
-            piece = self._unsent.take()
 
 
 async def read_body(headers: Headers, receive: Receive, share: Share) -> bytes:

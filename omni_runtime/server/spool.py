@@ -1,11 +1,17 @@
-"""Output that waits to be sent. A tiny request can ask for an hour of speech."""
+"""A whole reply, until it is sent. A tiny request can ask for an hour of speech."""
 
 import io
 from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
+from weakref import WeakSet
+
+from .errors import ApiError
 
 _IN_MEMORY_BYTES = 2**18
 _PIECE_BYTES = 3 * 2**16  # Whole samples, and base64 without padding.
+# A spool may always have the first. Those that have more share the second.
+_OWN_BYTES, _SHARED_BYTES = 2 * 10**6, 2 * 10**9
+_large = WeakSet["Spool"]()
 
 
 class Spool:
@@ -19,6 +25,15 @@ class Spool:
         return self._end - self._start
 
     def append(self, data: bytes) -> None:
+        if self._end + len(data) > _OWN_BYTES:
+            _large.add(self)
+            if sum(spool._end for spool in _large) + len(data) > _SHARED_BYTES:
+                raise ApiError(
+                    f"whole replies fill the server's {_SHARED_BYTES:,} bytes for them; "
+                    "ask for a stream, or try again",
+                    status=503,
+                    code="no_room",
+                )
         self.file.seek(self._end)
         self._end += self.file.write(data)
 
@@ -39,4 +54,5 @@ class Spool:
         return iter(self.take, b"")
 
     def close(self) -> None:
+        _large.discard(self)
         self.file.close()
