@@ -34,7 +34,7 @@ IN_THE_MIDDLE = PICTURE[:400_000] + b"?" + PICTURE[400_001:]
 
 def write_files(files):
     for name, content in files.items():
-        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
@@ -78,6 +78,8 @@ STALE = [
     {"parent.yaml": PARENT.replace("vlm_voice", "minicpmo_4_5_low_latency")},
     {"r.jsonl": ROW.replace("Hi", "Ho")},
     {"a.onnx.json": '{"speaker": 1}'},
+    *({f"model/{name}": "?"} for name in ("spk_dict.pt", "merges.txt", "tokenizer.model")),
+    *({f"model/en/en_US/amy/low/en_US-amy-low.{end}": "?"} for end in ("onnx", "onnx.json")),
     *({name: IN_THE_MIDDLE} for name in FILES if FILES[name] is PICTURE),
 ]
 FRESH = [

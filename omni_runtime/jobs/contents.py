@@ -20,7 +20,11 @@ from .folder import file_sha256
 PARALLEL_READS = 8
 UNREADABLE = ""
 
-_MODEL_FILES = ("*.safetensors", "*.bin", "*.onnx", "*.json", "*.jinja", "assets/**/*")
+_MODEL_FILES = (
+    *("*.safetensors", "*.bin", "*.json", "*.jinja", "*.model", "merges.txt"),
+    *("spk_dict.pt", "assets/**/*"),  # Qwen2.5-Omni's speakers, and MiniCPM-o's speech.
+    *("*.onnx", "*/*/*/*/*.onnx", "*/*/*/*/*.onnx.json"),  # Piper's voices, flat or as published.
+)
 _REMEMBERED = 1024
 
 
