@@ -127,6 +127,14 @@ def test_the_order_of_settings_counts_where_it_decides(is_stale):
     assert is_stale(OWN + "--set speed=3")
 
 
+def test_a_voice_that_is_offered_by_name_counts_by_its_files(is_stale):
+    write_files({"r.jsonl": '{"text": "Hi", "voice": "a"}'})
+    assert not is_stale("--set voices=[./a.onnx]")
+    assert not is_stale("--set voices=[en_US-john-medium,./a.onnx]")
+    write_files({"a.onnx": IN_THE_MIDDLE})
+    assert is_stale("--set voices=[./a.onnx]")
+
+
 def test_a_project_may_move(is_stale, tmp_path, monkeypatch):
     assert not is_stale(OWN + "--revision v1")
     monkeypatch.chdir(shutil.copytree(tmp_path / "project", tmp_path / "moved"))

@@ -25,7 +25,7 @@ BUNDLED = {
 }
 # Any other key counts, a custom stage's too.
 _NEUTRAL_BY_PURPOSE = {
-    "labels": "version model_types name voices",
+    "labels": "version model_types name",
     "placement": "executor ray_address devices gpu_memory_utilization gpu_memory_weight "
     "max_threads num_replicas resources labels process",
     "limits": "max_num_seqs max_num_batched_tokens max_requests max_unread_bytes "
@@ -115,6 +115,9 @@ def _deciding(keys: Mapping[Any, Any], parent: _Key = ()) -> Iterator[tuple[_Key
             continue
         if isinstance(value, Mapping):
             yield from _deciding(value, key)
+        elif key == ("voices",):  # A row may ask for one of its files by name.
+            files = map(str, value if isinstance(value, list) else ())
+            yield from (((*key, Path(f).stem), f) for f in files if f.endswith(".onnx"))
         else:
             yield key, plain(value)
 
@@ -125,7 +128,7 @@ def _by_content(key: _Key, value: Any, contents: Contents) -> Any:
         return [value[0], _by_content(("model",), value[1], contents)]
     if not isinstance(value, str):
         return value
-    if key == ("voice",):
+    if key[0] in ("voice", "voices"):
         return contents.of_voice(value) or value
     if key[-1] in ("model", "asr_model"):
         return contents.of_model(Path(value)) if Path(value).is_dir() else value.rstrip("/")
