@@ -59,6 +59,8 @@ class Request:
 
     Unlike `samples_delivered`, it does not mean that any of this stage's output is discarded.
     """
+    cache_salt: str = ""
+    """The prompt's. What is cached from a caller's data may serve only requests with the same."""
 
 
 @dataclass

@@ -7,7 +7,7 @@ import sys
 import httpx2 as httpx
 import openai
 import pytest
-from server_stages import Parrot, parrot_engine, user
+from server_stages import Parrot, Singer, parrot_engine, user
 from serving import serving
 from test_server import ask, clip, events, speak
 
@@ -143,3 +143,10 @@ def test_without_a_key_each_address_is_a_caller_on_every_route(server):
             client.audio.transcriptions.create(model="", file=clip(9))
             salts.append({request.prompt.cache_salt for request in Parrot.requests[-3:]})
     assert (len(salts[0]), len(salts[1]), salts[0] == salts[1]) == (1, 1, False)
+
+
+def test_the_last_stage_knows_the_callers_salt(server, monkeypatch):
+    seen = []
+    monkeypatch.setattr(Singer, "prepare", lambda _, request: seen.append(request.cache_salt))
+    speak(server)
+    assert seen == [Parrot.requests[-1].prompt.cache_salt] != [""]

@@ -114,6 +114,14 @@ def test_a_voice_is_analysed_once_until_its_file_changes(stage, tmp_path, monkey
     assert not np.array_equal(speak(stage, request(str(path))), first)
 
 
+def test_callers_share_only_the_voices_on_offer(stage, monkeypatch):
+    analysed = count_calls(monkeypatch, VoiceAnalyser, "__call__")
+    for voice, count in [("HT_ref_audio", 0), (Audio(*hum(0.6, 271)), 2)]:
+        for salt in ("ann", "bob", "ann"):
+            stage.prepare(Request("r", SamplingParams(), voice=voice, cache_salt=salt))
+        assert len(analysed) == count
+
+
 def test_a_long_clip_is_cut(tiny_minicpmo):
     stage = build_stage(MiniCPMOToken2Wav, tiny_minicpmo, max_voice_seconds=2)
     assert len(stage.prepare(request(Audio(*hum(40, 100)))).codes) == 50

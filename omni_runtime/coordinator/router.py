@@ -125,7 +125,10 @@ class Router:
         to_be_read = [
             s.input for s in ticket.stages if s.stage_id in missing and s.input is not None
         ]
-        route = Route(ticket.request_id, ticket.route_version, hops, to_be_read, ticket.is_streamed)
+        salt = ticket.prompt.cache_salt if ticket.prompt else ""
+        route = Route(
+            ticket.request_id, ticket.route_version, hops, to_be_read, ticket.is_streamed, salt
+        )
         for hop in hops:
             if opens and hop.input is None:
                 self._outbox.put(hop.address, Open(hop.run, route, ticket.voice, ticket.prompt))

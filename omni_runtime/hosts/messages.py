@@ -49,6 +49,7 @@ class Route:
     """The stages that feed those left out. They must keep their chunks from the first."""
     is_streamed: bool = True
     """False if the caller shows nothing before the end."""
+    cache_salt: str = ""
 
 
 @dataclass(frozen=True)

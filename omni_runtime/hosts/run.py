@@ -72,6 +72,7 @@ class Run:
             hop.forced_draws,
             hop.samples_delivered,
             hop.seconds_heard,
+            opening.route.cache_salt,
         )
 
     def queue(self, message: Numbered) -> None:

@@ -121,15 +121,19 @@ class MiniCPMOToken2Wav(Stage):
         if request.voice is None or request.voice == "default":
             return self._primed_ahead(self._default)
         try:
-            return self._primed_ahead(self._prompt(request.voice))
+            return self._primed_ahead(self._prompt(request.voice, request.cache_salt))
         except InputError as error:
             # A voice on offer is no fault of the caller's, and the cause names our own files.
-            is_offered = isinstance(request.voice, str) and request.voice in self.voices()
-            raise (ConfigError if is_offered else InputError)(f"voice: {error}") from error
+            kind = ConfigError if self._is_offered(request.voice) else InputError
+            raise kind(f"voice: {error}") from error
 
-    def _prompt(self, voice: str | Audio) -> VoicePrompt:
+    def _prompt(self, voice: str | Audio, cache_salt: str = "") -> VoicePrompt:
         dummy = self.settings.load_format == "dummy"
-        return self._voices.prompt(find_clip(voice, None if dummy else self.context.repository))
+        clip = find_clip(voice, None if dummy else self.context.repository)
+        return self._voices.prompt(clip, "" if self._is_offered(voice) else cache_salt)
+
+    def _is_offered(self, voice: str | Audio) -> bool:
+        return isinstance(voice, str) and voice in self.voices()
 
     def _primed_ahead(self, prompt: VoicePrompt) -> VoicePrompt:
         """While the thinker writes; but not behind a queue, where it would be evicted unused."""

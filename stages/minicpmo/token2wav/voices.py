@@ -77,11 +77,11 @@ class Voices:
     ) -> None:
         self._analyse, self._flow = analyse, flow
         self._max_seconds, self._max_bytes = max_seconds, max_bytes
-        self._prompts: OrderedDict[bytes, VoicePrompt] = OrderedDict()
+        self._prompts: OrderedDict[tuple[bytes, int, str], VoicePrompt] = OrderedDict()
         self._primed: OrderedDict[VoicePrompt, FlowState] = OrderedDict()
         self._lock, self._analysing, self._priming = (threading.Lock() for _ in range(3))
 
-    def prompt(self, clip: Audio) -> VoicePrompt:
+    def prompt(self, clip: Audio, cache_salt: str) -> VoicePrompt:
         """Cached by the samples, so a file that was edited is heard anew."""
         samples, rate = clip.samples[: int(self._max_seconds * clip.sample_rate)], clip.sample_rate
         if len(samples) < _MIN_SECONDS * rate:
@@ -90,7 +90,7 @@ class Voices:
             )
         if np.abs(samples).max() < _SILENT_BELOW:
             raise InputError(f"the clip's first {len(samples) / rate:.1f} s are silent")
-        key = hashlib.blake2b(samples.tobytes() + str(rate).encode()).digest()
+        key = hashlib.blake2b(samples.tobytes()).digest(), rate, cache_salt
         if prompt := self._recent(self._prompts, key):  # Without waiting for another's analysis.
             return prompt
         with self._analysing:
