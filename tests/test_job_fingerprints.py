@@ -3,7 +3,9 @@
 import hashlib
 import shlex
 import shutil
+import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -13,7 +15,7 @@ from helpers import TOY
 from job_runs import records, write_rows
 
 import omni_deploy_configs
-from omni_runtime import Omni
+from omni_runtime import EngineDeadError, Omni
 from omni_runtime.cli import generate, main
 from omni_runtime.deploy import layers
 from omni_runtime.jobs import contents, settings
@@ -198,6 +200,30 @@ def test_what_is_behind_a_url_counts(is_stale, seen):
             assert records(Path("new"))[0]["error"].startswith(f"image 0: cannot fetch {url}")
         finally:
             server.shutdown()
+
+
+@pytest.fixture
+def silent_host():
+    with socket.create_server(("127.0.0.1", 0)) as host:
+        yield host, f"http://127.0.0.1:{host.getsockname()[1]}/a.png"
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags"), [({"timeout": 0.1}, []), ({}, ["--set", "request_timeout=0.1"])]
+)
+def test_a_time_out_covers_a_download(job, tmp_path, silent_host, keys, flags):
+    rows = write_rows(tmp_path / "r.jsonl", [{"image": silent_host[1], **keys}])
+    status, (result,) = job(rows, *flags)
+    assert status == 1 and "more than 0.1 s" in result["error"]
+
+
+def test_a_job_that_stops_waits_for_no_download(silent_host):
+    (host, url), hashes = silent_host, contents.Contents()
+    with ThreadPoolExecutor() as pool:
+        hashing = pool.submit(hashes.of_voice, url)
+        with host.accept()[0]:
+            hashes.close()
+            assert isinstance(hashing.exception(), EngineDeadError)
 
 
 def test_a_file_is_read_once_for_all_rows_and_not_if_it_is_too_large(job, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -135,7 +135,7 @@ def _run_job(args: argparse.Namespace, shared: Shared) -> int:
         sorted(args.output_modalities or OUTPUT_TYPES),
     ]
     fingerprints = Fingerprints(shared, settings_hash(keywords, contents), contents, pipeline_flags)
-    with OutputFolder(args.output_dir) as folder:
+    with OutputFolder(args.output_dir) as folder, closing(contents):
         job = Job(Requests(args.input, read_rows, shared), fingerprints, Results(folder), outputs)
         failures = job.run(partial(start_engine, args), args.max_in_flight, args.redo_changed)
     return 1 if failures else 0

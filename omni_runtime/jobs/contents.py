@@ -4,14 +4,14 @@ import hashlib
 import json
 import shutil
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from ..errors import EngineDeadError, InputError
+from ..errors import EngineDeadError, InputError, RequestTimeoutError
 from ..media.settings import MediaReading, VideoReading
 from ..media.sources import local_path, open_source
 from ..prompts import ParsedPrompt
@@ -37,12 +37,13 @@ class Contents:
 
     def __init__(self) -> None:
         self._lock_for = lru_cache(_REMEMBERED)(lambda source: threading.Lock())
-        self._remembered = lru_cache(_REMEMBERED)(lambda source, stamp: _hash(source))
-        self._downloads, self._is_closed = threading.Semaphore(PARALLEL_READS), False
+        self._remembered = lru_cache(_REMEMBERED)(lambda source, stamp: self._hash(source))
+        self._downloads, self._closed = threading.Semaphore(PARALLEL_READS), Future[Any]()
 
     def close(self) -> None:
-        """Start no more downloads."""
-        self._is_closed = True
+        """Start no more downloads, and wait for none."""
+        if not self._closed.done():
+            self._closed.set_result(None)
 
     def of_request(self, parsed: ParsedPrompt, limits: MediaReading | None = None) -> list[str]:
         """One for each file and URL, the voice last. A file over its limit is not read."""
@@ -70,7 +71,9 @@ class Contents:
             hashes = zip(paths, pool.map(self._of, paths), strict=True)
             return short_hash({path.relative_to(folder).as_posix(): own for path, own in hashes})
 
-    def downloaded(self, parsed: ParsedPrompt, limits: MediaReading, folder: Path) -> ParsedPrompt:
+    def downloaded(
+        self, parsed: ParsedPrompt, limits: MediaReading, folder: Path, timeout: float | None
+    ) -> ParsedPrompt:
         """With files in `folder` for its URLs, so that the model gets the bytes that are hashed."""
         media = {kind: list(sources) for kind, sources in parsed.prompt.media.items()}
         for kind, sources in media.items():
@@ -78,17 +81,43 @@ class Contents:
                 sources[index] = path = folder / f"{kind}{index}" / "download"
                 path.parent.mkdir()
                 try:
-                    self._download(url, getattr(limits, kind), path)
+                    download = self._download(url, getattr(limits, kind), timeout)
+                    with download as file, path.open("wb") as copy:
+                        shutil.copyfileobj(file, copy)
                 except InputError as error:
                     raise InputError(f"{kind} {index}: {error}") from error
         return replace(parsed, prompt=replace(parsed.prompt, media=media))
 
-    def _download(self, url: str, limits: Any, path: Path) -> None:
+    def _download(
+        self, url: str, limits: Any, timeout: float | None = None
+    ) -> AbstractContextManager[BinaryIO]:
+        """On a thread that can be left behind, so a slow host holds up no time-out or Ctrl-C."""
+        opened = Future[AbstractContextManager[BinaryIO]]()
+
+        def fetch() -> None:
+            try:
+                opened.set_result(open_source(url, limits))
+            except Exception as error:
+                opened.set_exception(error)
+
         with self._downloads:
-            if self._is_closed:
-                raise EngineDeadError("the job has stopped")
-            with open_source(url, limits) as file, path.open("wb") as copy:
-                shutil.copyfileobj(file, copy)
+            if not self._closed.done():
+                threading.Thread(target=fetch, daemon=True).start()
+                seconds = timeout and min(timeout, threading.TIMEOUT_MAX)
+                wait([opened, self._closed], seconds, FIRST_COMPLETED)
+        if self._closed.done():
+            raise EngineDeadError("the job has stopped")
+        if not opened.done():
+            raise RequestTimeoutError(f"it took more than {timeout:g} s to fetch {url}")
+        return opened.result()
+
+    def _hash(self, source: Path | str) -> str:
+        if isinstance(source, Path):
+            return file_sha256(source)[:16]
+        widest_limits = VideoReading()
+        with suppress(InputError), self._download(source, widest_limits) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[call-overload]
+        return UNREADABLE
 
     def _of(self, source: Path | str, max_bytes: int | None = None) -> str:
         with suppress(OSError, ValueError), self._lock_for(source):
@@ -107,11 +136,3 @@ def has_urls(parsed: ParsedPrompt) -> bool:
 
 def _is_url(source: Any) -> bool:
     return isinstance(source, str) and source[:6].lower().startswith(("http:", "https:"))
-
-
-def _hash(source: Path | str) -> str:
-    if isinstance(source, Path):
-        return file_sha256(source)[:16]
-    with suppress(InputError), open_source(source, VideoReading()) as file:  # The widest limit.
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[call-overload]
-    return UNREADABLE

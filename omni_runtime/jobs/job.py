@@ -164,7 +164,8 @@ class Job:
         with ExitStack() as stack:
             if has_urls(parsed):
                 folder = stack.enter_context(TemporaryDirectory(prefix="omni-runtime-"))
-                parsed = contents.downloaded(parsed, limits, Path(folder))
+                timeout = parsed.timeout or omni._config.pipeline.request_timeout
+                parsed = contents.downloaded(parsed, limits, Path(folder), timeout)
             # Hashed first: if a file changes meanwhile, the next run sees the result as stale.
             media = contents.of_request(parsed, limits)
             prompts: list[Any] = [parsed]

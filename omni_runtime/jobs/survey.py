@@ -171,9 +171,12 @@ def _labels(source: object, metadata: object) -> int:
 def _in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """In order, and lazily, which `Executor.map` is not."""
     pending: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(PARALLEL_READS) as pool:
+    pool = ThreadPoolExecutor(PARALLEL_READS)
+    try:
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) == PARALLEL_READS:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
+    finally:
+        pool.shutdown(wait=False)  # After an error or Ctrl-C, downloads may be under way.
