@@ -1,6 +1,7 @@
-"""How often the default model loops, with its default sampling and with plain greedy decoding."""
+"""How often the default model loops and how well it copies, against plain greedy decoding."""
 
 import argparse
+import random
 import statistics
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from omni_runtime import Omni, SamplingParams
 _QUESTIONS = Path(__file__).with_name("open_questions.txt")
 _SAMPLING = {"default": SamplingParams(), "plain greedy": SamplingParams(repetition_penalty=1)}
 _LOOPS_BELOW = 0.6
+_FIRST_NAMES = ("Anna", "Bjorn", "Carla", "Dmitri")
+_LAST_NAMES = ("Kowalczyk", "Lindqvist", "Mendes")
+_ROWS = ("{}: {}", "{} has the number {}.", "- {}, {}", "Call {} on {}.")
 
 
 def distinct_share(text: str) -> float:
@@ -16,6 +20,17 @@ def distinct_share(text: str) -> float:
     words = text.lower().split()
     runs = [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
     return len(set(runs)) / len(runs) if runs else 1.0
+
+
+def copy_tasks() -> list[tuple[str, list[str]]]:
+    """Prompts, each with the names and numbers that a copy must hold."""
+    rng, tasks = random.Random(0), []
+    for index in range(20):
+        names = [f"{rng.choice(_FIRST_NAMES)} {rng.choice(_LAST_NAMES)}" for _ in range(5)]
+        numbers = ["".join(rng.choices("1100789", k=7)) for _ in names]
+        rows = map(_ROWS[index % len(_ROWS)].format, names, numbers)
+        tasks.append(("Repeat this text exactly:\n" + "\n".join(rows), names + numbers))
+    return tasks
 
 
 def main() -> None:
@@ -35,6 +50,10 @@ def main() -> None:
                 f"{ends.count('repetition')} are ended as loops and {ends.count('length')} reach "
                 f"max_tokens; median {statistics.median(len(r.token_ids) for r in replies)} tokens"
             )
+            prompts, wanted = zip(*copy_tasks(), strict=True)
+            copies = zip(omni.generate(prompts, _SAMPLING[name]), wanted, strict=True)
+            found = [value in item.text for item, values in copies for value in values]
+            print(f"{name}: {sum(found)} of {len(found)} names and numbers are copied")
 
 
 if __name__ == "__main__":

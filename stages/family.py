@@ -146,6 +146,12 @@ class Family(ABC):
         # Unlike `encode`, this lets the step thread run meanwhile.
         return self.tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids
 
+    def spell(self, token: int) -> str:
+        """Its text within a reply. Alone, some tokenizers would drop its leading space."""
+        before = self.tokenise(".")
+        texts = (self.tokenizer.decode(ids, False) for ids in ([*before, token], before))
+        return str.removeprefix(*texts)
+
     def is_space_next(self, prompt: list[int]) -> bool:
         """Whether a space after this prompt belongs to the chat format, and not to the reply."""
         opening = self.unspaced_opening

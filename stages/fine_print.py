@@ -11,7 +11,7 @@ from PIL import Image
 
 # A patch holds a few letters of type that is 8 to 30 pixels high.
 _PATCH_HEIGHT, _PATCH_WIDTH = 32, 48
-_LEAST_CONTRAST = 40
+_LEAST_CONTRAST = 28
 _GROUND_WITHIN, _INK_BEYOND = 0.15, 0.4  # Shares of a patch's contrast.
 _LEAST_GROUND, _LEAST_BUSY = 0.55, 0.6
 _LEAST_STROKES, _LEAST_LINE_ROWS, _LEAST_GAP_ROWS = 4, 4, 3
@@ -26,7 +26,7 @@ def legible_edge(pixels: np.ndarray, plain_edge: int, closest_edge: int) -> floa
     pixels in one token, and confuses the digits of several words there.
     """
     grey = Image.fromarray(pixels).convert("L")
-    grey.thumbnail((closest_edge, closest_edge))
+    grey.thumbnail((closest_edge, closest_edge), Image.Resampling.HAMMING)
     own_edge = max(grey.size)
     heights = _line_heights(np.asarray(grey))
     if len(heights) >= _LEAST_PATCHES_TO_ENLARGE:
@@ -54,6 +54,7 @@ def _line_heights(grey: np.ndarray) -> np.ndarray:
     on_paper = (away <= (_GROUND_WITHIN * contrast).astype(np.int16)).mean(1) >= _LEAST_GROUND
     on_paper &= contrast[:, 0] >= _LEAST_CONTRAST
     ink = (away[on_paper] > _INK_BEYOND * contrast[on_paper]).reshape(-1, *shape)
+    ink &= ~(ink.all(1, keepdims=True) | ink.all(2, keepdims=True))  # The rules of a table.
     strokes, inked_rows = (ink[:, :, 1:] & ~ink[:, :, :-1]).sum(2), ink.any(2).sum(1)
     is_line = (strokes >= _LEAST_STROKES).sum(1) >= _LEAST_LINE_ROWS
     is_busy = (strokes >= _LEAST_STROKES - 1).sum(1) >= _LEAST_BUSY * inked_rows

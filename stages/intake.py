@@ -19,6 +19,7 @@ from .media_cache import MediaCache, content_key
 from .prompt_reader import PromptReader
 from .whisper import Language, Transcriber, find_language, windows
 
+_MOST_TOKENS_A_SECOND = 10
 _READ_ALOUD = "Read this aloud, word for word, and say nothing else:\n"
 _WRITE_DOWN = "Transcribe the {}speech in this clip. Reply with its exact words and nothing else."
 
@@ -34,7 +35,7 @@ class Intake:
     ) -> None:
         self._family, self._engine, self._reader = family, engine, reader
         self._transcriber, self._cache = transcriber, cache
-        self._spell = functools.cache(lambda token: family.tokenizer.decode([token], False))
+        self._spell = functools.cache(family.spell)
 
     def take(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
         """A chunk is the whole reply, where that is known without the decoder."""
@@ -69,15 +70,17 @@ class Intake:
             text = self._transcribe(request, prompt.media["audio"][0], language)
             return Chunk(request.request_id, text, finish_reason="stop")
         instruction = _WRITE_DOWN.format(f"{language.name} " if language else "")
-        return self._free_reply(request, _user_turn(prompt, instruction))
+        clip = prompt.media["audio"][0]  # A speaker may say the same thing again and again.
+        most_said = int(_MOST_TOKENS_A_SECOND * len(clip.samples) / clip.sample_rate)
+        return self._free_reply(request, _user_turn(prompt, instruction), most_said)
 
-    def _free_reply(self, request: Request, prompt: Prompt) -> Sequence:
-        """The model chooses its words, so it may loop."""
+    def _free_reply(self, request: Request, prompt: Prompt, unwatched: int = 0) -> Sequence:
+        """The model chooses its words, so it may loop. Its first tokens may go `unwatched`."""
         sequence, params = self._sequence(request, prompt), request.sampling
         given, ends = sequence.token_ids, frozenset[int]()
         if not params.ignore_eos:
             ends = sequence.eos_token_ids
-            sequence.loop_watch = LoopWatch(given, self._spell, params.min_tokens)
+            sequence.loop_watch = LoopWatch(given, self._spell, max(params.min_tokens, unwatched))
         usual = self._family.usual_loop_penalty
         if strength := usual if params.loop_penalty is None else params.loop_penalty:
             has_media = bool(sequence.embeddings or sequence.cross_states)

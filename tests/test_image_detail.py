@@ -1,5 +1,7 @@
 """How closely an image is looked at: fine print, OpenAI's `detail`, and the context's room."""
 
+import itertools
+
 import numpy as np
 import pytest
 from helpers import build_stage, chat
@@ -43,6 +45,14 @@ def test_print_is_found_at_any_size_and_shade_and_in_a_poor_photo():
     grainy = shaded + np.random.default_rng(0).normal(0, 5, (1600, 1200, 1))
     photo = Image.fromarray(grainy.clip(0, 255).astype(np.uint8))
     assert is_fine(photo.rotate(7, Image.Resampling.BICUBIC).filter(ImageFilter.GaussianBlur(0.7)))
+    assert is_fine(page(1000, 1400, 17, paper="#eee", ink="#ccc"))
+    table = Image.new("RGB", (1600, 900), "white")
+    for x, y in itertools.product(range(0, 1600, 64), range(0, 900, 24)):
+        ImageDraw.Draw(table).rectangle((x, y, x + 64, y + 24), outline="black")
+        ImageDraw.Draw(table).text(
+            (x + 9, y + 4), str(x * y % 97), "black", ImageFont.load_default(14)
+        )
+    assert is_fine(table)
     scene = sample_image().resize((1600, 1200))
     ImageDraw.Draw(scene).text((90, 60), "Gate 48, 17:05", "black", ImageFont.load_default(16))
     assert is_fine(scene)
@@ -101,6 +111,8 @@ PRINT, SCENE = page(64, 64, 10, text="48175\n\n90632"), sample_image().resize((6
         (SCENE, None, {"do_image_splitting": True}, True),
         (SCENE, "low", {"do_image_splitting": True}, False),
         (SCENE, "high", {"do_image_splitting": False}, True),
+        (SCENE, "high", {"size": {"longest_edge": 32}}, True),
+        (PRINT, None, {"size": {}}, True),
         (PRINT, None, {"size": {"longest_edge": 32}}, False),
     ],
 )

@@ -1,6 +1,7 @@
 """Which replies count as loops, and what the penalty against them leaves alone."""
 
 import itertools
+import json
 import random
 import re
 
@@ -49,10 +50,11 @@ def varying_poem():
 LOOPS = {
     "one item": ("* Apple\n" * 200, 120),
     "a list that counts on": ("".join(f"{n}. Neptune\n" for n in range(1, 200)), 220),
-    "marks": ("!" * 400, 110),
+    "marks": ("!" * 400, 330),
+    "steps": ("".join(f"Step {n}: Add the water and stir.\n" for n in range(1, 99)), 200),
     "one word": ("ha" * 900, 110),
     "no spaces": ("我喜欢下雨，" * 99, 120),
-    "one row": ("| 1 | 2 | 3 |\n" * 99, 130),
+    "one row": ("| 1 | 2 | 3 |\n" * 99, 340),
     "small changes": (varying_poem(), 350),
     "a long round": (lines(16, 0) * 12, 1300),
     "after a good start": (lines(30, 0) + "I am not alone. " * 99, 520),
@@ -63,6 +65,10 @@ HONEST = {
     "wide table": "".join(f"| {name} |" + " yes |" * 20 + "\n" for name in words(30)),
     "truth table": "".join(f"| {' | '.join(row)} |\n" for row in itertools.product("TF", repeat=6)),
     "bits": "".join(" ".join(f"{n:08b}") + "\n" for n in range(99)),
+    "a googol": "1" + "0" * 100,
+    "an empty board": ("+---" * 8 + "+\n" + "|   " * 8 + "|\n") * 4,
+    "a matrix": str([[int(row == column) for column in range(10)] for row in range(10)]),
+    "indented records": json.dumps([{"ok": True, "name": word} for word in words(30)], indent=2),
     "counting": ", ".join(map(str, range(400))),
     "records": "".join(f'{{"id": {n}, "active": true, "role": "user"}},\n' for n in range(60)),
     "bottles": "".join(
@@ -91,9 +97,21 @@ def test_what_the_prompt_asks_for_is_no_loop_until_it_is_overdone():
     text = "Hey, hey, hey.\n" * 50
     assert loops_after(text, f"Repeat this:\n{text}") is None
     assert loops_after(text * 2, f"Repeat this:\n{text}") > len(tokens(text))
-    for count in ("50", "fifty"):
-        assert loops_after(text, f"Write it {count} times.") is None
+    for count in ("50 times", "fifty times", "50x", "1,000 times", "50 veces"):
+        assert loops_after(text, f"Write it {count}.") is None
+    for question in ("What is 365 times 24?", "What happened in 1984 in Rome?"):
+        assert loops_after(text, question)
+    labels = "".join(f"{n}. Positive\n" for n in range(1, 81))
+    assert loops_after(labels, f"Label each:\n{lines(80, 0)}") is None
     assert loops_after(text * 4, "Write it 50 times.") > len(tokens(text))
+
+
+def test_words_whose_letters_take_several_tokens_are_new_too():
+    watch, rng = LoopWatch([], lambda token: "\ufffd" if token else " "), random.Random(0)
+    for _ in range(200):
+        for token in [*(part for _ in range(4) for part in (1, 2, rng.randrange(3, 9))), 0]:
+            watch.push(token)
+    assert not watch.is_loop
 
 
 def penalties(reply, prompt="Go.", has_media=False):
@@ -119,6 +137,22 @@ def test_a_copy_of_the_prompt_is_left_alone(text):
     assert [(piece, amount, end) for piece, amount, end in found if amount or end] == []
 
 
+@pytest.mark.parametrize(
+    ("prompt", "reply"),
+    [
+        ("Good or bad?", "".join(f"{n}. {label}\n" for n, label in enumerate(["Good"] * 20))),
+        ("Are they right?", "* Yes\n* Yes\n* No\n* Yes\n"),
+        ("Say hello five times.", "Hello\n" * 5),
+        ("Go.", HONEST["indented records"]),
+        ("Go.", "".join(f"self.{word} = {word}\n" for word in words(9))),
+        ("Go.", "".join(f"{word}@example.com {n}\n" for n, word in enumerate(words(9)))),
+        ("Name all of them.", "".join(f"{word}\n" for word in dict.fromkeys(words(50)))),
+    ],
+)
+def test_labels_records_and_whole_lists_are_left_alone(prompt, reply):
+    assert [entry for entry in penalties(reply, prompt) if entry[1] < -2 or entry[2]] == []
+
+
 def test_names_rows_and_code_keep_their_short_phrases():
     for reply in (
         "".join(f"{word} met Anna Kowalczyk.\n" for word in words(9)),
@@ -132,7 +166,7 @@ def test_names_rows_and_code_keep_their_short_phrases():
 
 def test_the_end_grows_likelier_only_between_sentences_and_not_among_facts():
     ends = [(piece, end) for piece, _, end in penalties("It rains and it pours. " * 6) if end]
-    assert [piece for piece, _ in ends] == [" It"] * 5 + [" "]
+    assert [piece for piece, _ in ends] == [" It"] * 4 + [" "]
     assert ends == sorted(ends, key=lambda entry: entry[1])
     prices = "".join(f"The price of that item is ${n}.50.\n" for n in range(30))
     page = "".join(" ".join(words(20, line)) + ".\n" for line in range(30))

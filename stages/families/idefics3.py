@@ -56,7 +56,9 @@ class Idefics3(TransformersFamily):
 
     def looks(self, pixels: np.ndarray, options: dict[str, Any], detail: str) -> list[Look]:
         processor = self.processor.image_processor
-        splits = {"low": False, "high": None}.get(detail, options.get("do_image_splitting"))
+        options = {"low": {"do_image_splitting": False}, "high": {}}.get(detail, options)
+        options = {key: value for key, value in options.items() if value not in (None, {})}
+        splits = options.get("do_image_splitting")
         tile = processor.max_image_size["longest_edge"]
         edge = (options.get("size") or processor.size).get("longest_edge")
         if splits is None and not (edge and processor.do_image_splitting):
@@ -71,8 +73,12 @@ class Idefics3(TransformersFamily):
         return [Look(each, self._num_tokens(pixels, each) if edge else 0) for each in chosen]
 
     def _num_tokens(self, pixels: np.ndarray, options: dict[str, Any]) -> int:
-        count = self.processor.image_processor.get_number_of_image_patches
-        _, rows, columns = count(*pixels.shape[:2], options)
+        processor = self.processor.image_processor
+        tile = processor.max_image_size["longest_edge"]
+        # The processor's count is right only for an edge of whole tiles, which it then resizes to.
+        edge = -(-options.get("size", processor.size).get("longest_edge") // tile) * tile
+        options = options | {"size": {"longest_edge": edge}}
+        _, rows, columns = processor.get_number_of_image_patches(*pixels.shape[:2], options)
         grid = {"rows": [[rows]], "cols": [[columns]]}
         return len(self.tokenise(self.processor.replace_image_token(grid, 0)))
 
