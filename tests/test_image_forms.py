@@ -101,14 +101,14 @@ def test_colour_modes_and_depths(source, expected, mean_error):
     assert_looks_like(load_image(source), expected, mean_error)
 
 
-def test_an_rgb_profile_is_applied_unless_it_is_srgb():
+def test_an_rgb_profile_is_ignored_as_the_models_processors_ignore_it():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     # With its red and blue primaries swapped, a profile describes BGR pixels.
     bgr = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
     assert_looks_like(load_image(saved(IMAGE, "PNG", icc_profile=srgb)), CLEAN)
     assert_looks_like(load_image(saved(IMAGE, "PNG", icc_profile=b"broken")), CLEAN)
     for image in (IMAGE, IMAGE.convert("RGBA")):
-        assert_looks_like(load_image(saved(image, "PNG", icc_profile=bgr)), CLEAN[..., ::-1], 0.5)
+        assert_looks_like(load_image(saved(image, "PNG", icc_profile=bgr)), CLEAN)
 
 
 @pytest.mark.parametrize(

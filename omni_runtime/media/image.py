@@ -22,7 +22,6 @@ _CHANNEL_COUNTS = (1, 3, 4)
 _DETAIL_SIDE = 2048  # Models that cut a picture into tiles read fine print at this size.
 _SMALLEST_TILE_BYTES = 3 * 512**2  # A stage enlarges a smaller picture to about this.
 _TILE_SIDE = 1024
-_PROBE = np.array([list(itertools.product((60, 130, 220), repeat=3))], np.uint8)
 _LOAD_LOCK = threading.Lock()
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -119,7 +118,7 @@ def _orientation(image: Image.Image) -> Any:
 
 
 def as_rgb(image: Image.Image, reduction: int = 1, side: int | None = None) -> np.ndarray:
-    """Upright, in sRGB and on white. It is reduced by a factor, and then to a longest `side`."""
+    """Upright, in RGB and on white. It is reduced by a factor, and then to a longest `side`."""
     if 0 in image.size:
         raise InputError("it is empty")
     turn, profile = _TO_UPRIGHT.get(_orientation(image)), image.info.get("icc_profile")
@@ -130,9 +129,11 @@ def as_rgb(image: Image.Image, reduction: int = 1, side: int | None = None) -> n
     if side:
         width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
         image = image.resize((width, height), Image.Resampling.LANCZOS)
-    if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
-        image = transform.apply(image)
-    elif image.mode == "CMYK":
+    if image.mode == "CMYK" and profile:
+        with suppress(ImageCms.PyCMSError):  # Inks mean little without their profile.
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB").apply(image)
+    if image.mode == "CMYK":
         image = image.convert("RGB")
     return np.asarray(image if turn is None else image.transpose(turn))
 
@@ -148,19 +149,6 @@ def _flattened(image: Image.Image, reduction: int) -> Image.Image:
             tile.paste(with_alpha, mask=with_alpha)
         whole.paste(tile.convert(mode).reduce(reduction), (x // reduction, y // reduction))
     return whole
-
-
-def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None if the profile is broken, is for another mode, or is as good as sRGB."""
-    try:
-        srgb = ImageCms.createProfile("sRGB")
-        transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
-    except ImageCms.PyCMSError:
-        return None
-    if mode == "RGB":
-        change = np.asarray(transform.apply(Image.fromarray(_PROBE)), int) - _PROBE
-        return transform if np.abs(change).max() > 3 else None
-    return transform
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
