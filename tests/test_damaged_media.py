@@ -161,6 +161,64 @@ def test_one_bad_frame_does_not_lose_a_video():
     assert np.abs(video.frames.astype(int) - picture()).mean() < 6
 
 
+def copied(data, form, options=None, keep=lambda time: True):
+    output = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(output, "w", form, options or {}) as copy:
+        copy.add_stream_from_template(source.streams[0])
+        copy.mux([p for p in source.demux() if p.size and keep(p.pts * p.time_base)])
+    return output.getvalue()
+
+
+@pytest.mark.parametrize("name", ["flac", "ogg"])
+def test_an_excerpt_is_read_and_a_hole_at_either_end_is_not(name):
+    data = copied(sound(name), name)
+    excerpt = load_audio(copied(data, name, keep=lambda time: 2 <= time < 4))
+    assert len(excerpt.samples) / RATE == pytest.approx(2, abs=0.1)
+    for start in (0.04, 0.72, 0.8):
+        with pytest.raises(InputError, match="damaged"):
+            load_audio(spoilt(data, start, 0.15))
+
+
+def test_a_hole_over_the_first_fragments_header_is_no_stopped_recorder():
+    data = copied(sound("m4a"), "mp4", {"frag_duration": "2000000"})
+    assert len(load_audio(data).samples) / RATE == pytest.approx(6, abs=0.06)
+    assert time_named(load_audio, spoilt(data, 0.3, 0.1)) == pytest.approx(2, abs=0.5)
+
+
+def test_an_avi_whose_index_counts_the_sounds_bytes():
+    data = muxed("avi", frames=FRAMES, video_codec="mpeg4", samples=CLEAN, audio_codec="adpcm_ms")
+    assert len(load_audio(data).samples) / RATE == pytest.approx(6, abs=0.06)
+
+
+def test_a_matroska_file_with_its_index_first_and_an_encoders_delay():
+    options = {"reserve_index_space": "5000"}
+    data = muxed(
+        "matroska", frames=FRAMES, samples=sweep(8000, 6), rate=8000, muxer_options=options
+    )
+    assert len(load_video(data).frames) == 16
+
+
+def test_padding_between_rare_frames_is_no_hole():
+    times, options = np.r_[:20, 50:70] / 10, {"muxrate": "1000000"}
+    data = muxed(
+        "mpegts", frames=FRAMES[:40], video_codec="mpeg4", times=times, muxer_options=options
+    )
+    assert len(load_video(data, 40).frames) == 40
+
+
+def test_the_alpha_of_rare_frames_is_no_hole():
+    output = io.BytesIO()
+    with av.open(output, "w", "webm") as container:
+        track = container.add_stream("libvpx-vp9", 10, width=48, height=32, pix_fmt="yuva420p")
+        track.bit_rate = 2_000_000
+        for second, pixels in enumerate(FRAMES[:4]):
+            frame = av.VideoFrame.from_ndarray(np.dstack([pixels, pixels[..., 0]]), "rgba")
+            frame.pts = 10 * second
+            container.mux(track.encode(frame))
+        container.mux(track.encode())
+    assert load_video(output.getvalue()).timestamps == [0, 1, 2, 3]
+
+
 def test_a_chained_ogg_is_heard_to_its_end():
     forms = [(sweep(16000), 16000), (np.stack([sweep(44100)] * 2, 1), 44100), (sweep(8000), 8000)]
     parts = [sound_file(*form, "OGG", "VORBIS") for form in forms]

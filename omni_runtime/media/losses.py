@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO, Literal
 
 from ..errors import InputError
@@ -17,7 +18,8 @@ _LONGEST_OGG_PAGE, _LONGEST_ASF_PACKET = 65_307, 2**16
 MP4, _MATROSKA = "mov,mp4,m4a,3gp,3g2,mj2", "matroska,webm"
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"uuid", b"meta")
 _PADDED_FORMATS = ("asf", "mpeg", "mpegts")
-_MATROSKA_INDEX = b"\x1c\x53\xbb\x6b"
+_MATROSKA_INDEX, _TS_PADDING = b"\x1c\x53\xbb\x6b", b"G\x1f\xff\x10"
+_TIMED_OGG_PAGE = re.compile(rb"OggS\0[\0\1](?!\0{8}|\xff{8})")
 _XING_HEADER = re.compile(rb"(?s)(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})")
 
 
@@ -30,7 +32,7 @@ class Dropouts:
     def add(self, at: float, seconds: float) -> None:
         self._lost = max(0.0, self._lost - abs(at - self._latest) / 10)
         self._began, self._latest = self._began if self._lost else max(at, 0.0), at
-        self._lost += seconds
+        self._lost += max(seconds, 0)
         if self._lost > _LONGEST_DROPOUT_S:
             raise InputError(
                 f"the file is damaged at {self._began:.1f} s: {self._lost:.1f} s or more are lost"
@@ -55,6 +57,11 @@ def start_of(track: Any) -> float:
     return float((track.start_time or 0) * track.time_base)
 
 
+def packets_of(container: Any, *tracks: Any) -> Iterator[Any]:
+    with suppress(IndexError):  # PyAV raises it at the end, if a new track appeared on the way.
+        yield from (packet for packet in container.demux(*tracks) if packet.size)
+
+
 def whole_packets(container: Any, track: Any, file: BinaryIO) -> Iterator[Any]:
     """The track's packets. It raises on coming to a hole, or to an end that is too early.
 
@@ -66,17 +73,21 @@ def whole_packets(container: Any, track: Any, file: BinaryIO) -> Iterator[Any]:
     first = last = None
     payload = overhead = largest = count = 0
     end = reached = skipped_at = start
-    skipped = 0.0
-    for packet in (packet for packet in container.demux() if packet.size):
+    skipped = earliest = 0.0
+    for packet in packets_of(container):
         if packet.pos is not None:
+            if first is None and start > 0 and _lost_its_start(name, file, packet):
+                dropouts.add(0, start)
             skip = packet.pos - payload - overhead
-            if first is not None and skip > 2 * usual_skip:
+            is_skip = first is not None and skip > 2 * usual_skip
+            if is_skip and _TS_PADDING not in read_at(file, packet.pos - skip // 2, 1024):
                 skipped, skipped_at = skip, reached
             usual_skip = usual_skip if first is None else max(usual_skip, skip)
             first, last, overhead = first or packet, packet, overhead + max(skip, 0)
         if packet.is_corrupt or name == "flac":  # FLAC's packets swallow the damage.
             skipped, skipped_at = math.inf, reached
-        payload, largest, count = payload + packet.size, max(largest, packet.size), count + 1
+        size = packet.size + packet.get_sidedata("matroska_block_additional").data_size  # Alpha.
+        payload, largest, count = payload + size, max(largest, size), count + 1
         if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
             tick = ticks[packet.stream_index]
             time, until = stamp * tick, (stamp + (packet.duration or 0)) * tick
@@ -87,16 +98,22 @@ def whole_packets(container: Any, track: Any, file: BinaryIO) -> Iterator[Any]:
                     dropouts.add(end - start, gap)
                     skipped = 0
                 end = max(end, until)
-            reached = max(reached, until)
+            earliest, reached = min(earliest, time), max(reached, until)
         if packet.stream_index == track.index:
             yield packet
     if name == "avi" and len(index := track.index_entries):  # After a hole, its frames move up.
-        lost = index[-1].timestamp * ticks[track.index] - end
+        # The index of sound at a constant rate counts bytes, so the header's count bounds it.
+        lost = min(index[-1].timestamp, track.frames) * ticks[track.index] - end
         if track.frames >= _UNKNOWN_AVI_FRAMES and skipped < math.inf:
             lost = skipped * reached / payload
-        dropouts.add(skipped_at - start, max(lost, 0))
-    room_for_index = 4096 + 2 * largest + 32 * count
-    if first and not _is_at_end(container, track, file, (first, last), reached, room_for_index):
+        dropouts.add(skipped_at - start, lost)
+    if name == "ogg" and payload and not container.streams.video:
+        # No later stamp shows a loss in the last pages.
+        unread = skipped + container.size - payload - overhead - 1024 - 2 * largest
+        dropouts.add((skipped_at if skipped else end) - start, unread * (end - start) / payload)
+    # An index may follow the last packet, and an encoder's delay comes before the time 0.
+    room, length = 4096 + 2 * largest + 32 * count, reached - earliest
+    if first and not _is_at_end(container, track, file, (first, last), length, room):
         raise _cut_off(file, f"it stops at {reached - start:.1f} s, before its end")
 
 
@@ -114,10 +131,11 @@ def _is_at_end(
     if name == _MATROSKA and _MATROSKA_INDEX in read_at(file, read, 64 + 8 * last.size):
         return True  # Up to eight packets share the position of their block.
     if name in ("flac", "ogg", _MATROSKA) and stated:
-        # An encoder's delay comes before the time 0, and a last packet may not say its length.
-        delay = -min(0, (first.pts or 0) * first.time_base)
-        return reached + delay + (_SLACK_S if last.duration else 1) >= stated
-    if name == MP4 and len(index := track.index_entries) > track.frames:  # It is in fragments.
+        if reached + (_SLACK_S if last.duration else 1) >= stated:
+            return True
+        # A FLAC that was trimmed without decoding keeps its old header, but ends on a whole frame.
+        return name == "flac" and read == _size(file) and _is_one_flac_frame(last)
+    if name == MP4 and _is_in_fragments(track, file, first) and len(index := track.index_entries):
         indexes = [stream.index_entries for stream in container.streams]
         read = max(own[-1].pos + own[-1].size for own in indexes if len(own))
         listed = (index[-1].timestamp - index[0].timestamp) / len(index) + index[-1].timestamp
@@ -132,6 +150,29 @@ def _is_at_end(
         return True
     # A recorder may stop anywhere, but FFmpeg also stops at damage, with the rest unread.
     return _size(file) - read < room or _ends_in_zeros(file)
+
+
+def _is_in_fragments(track: Any, file: BinaryIO, first: Any) -> bool:
+    is_announced = b"mvex\0\0\0" in read_at(file, first.pos - 4096, 4096)
+    return is_announced or len(track.index_entries) > track.frames
+
+
+def _lost_its_start(name: str, file: BinaryIO, first: Any) -> bool:
+    """Else it is an excerpt that begins at a later time."""
+    if name == "ogg":
+        return bool(_TIMED_OGG_PAGE.search(read_at(file, 0, min(first.pos, 2**20))))
+    return name == "flac" and not _is_one_flac_frame(first)
+
+
+def _is_one_flac_frame(packet: Any) -> bool:
+    import av
+
+    codec: Any = av.CodecContext.create("flac", "r")
+    codec.extradata, codec.options = packet.stream.extradata, {"err_detect": "crccheck+explode"}
+    with suppress(av.FFmpegError, ValueError):
+        (frame,) = codec.decode(packet)
+        return packet.size <= frame.to_ndarray().nbytes + 64
+    return False
 
 
 def check_stated_size(file: BinaryIO) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import InputError
 from .container import open_container, picture_track
 from .frame_choice import FrameChoice, Packets
-from .losses import Dropouts, start_of, stated_seconds, whole_packets
+from .losses import Dropouts, packets_of, start_of, stated_seconds, whole_packets
 from .settings import VideoReading, check_limit
 
 _USUAL_FRAME_RATE = 25
@@ -128,7 +128,7 @@ def _decode_needed(container: Any, track: Any, needed: np.ndarray) -> Iterator[A
     codec, dropouts, tick = track.codec_context, Dropouts(), float(track.time_base)
     frame_time, last = 1 / float(track.average_rate or _USUAL_FRAME_RATE), len(needed) - 1
     end = np.flatnonzero(needed)[-1] if len(needed) else math.inf
-    for number, packet in enumerate(p for p in container.demux(track) if p.size):
+    for number, packet in enumerate(packets_of(container, track)):
         if number > end:
             break
         if last < 0 or needed[number]:

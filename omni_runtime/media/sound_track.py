@@ -16,6 +16,7 @@ from .losses import (
     MP4,
     Dropouts,
     check_stated_size,
+    packets_of,
     read_at,
     samples_end,
     start_of,
@@ -71,7 +72,7 @@ def _seconds(container: Any, track: Any, settings: AudioReading) -> float:
         return min(stated, track.duration * tick)
     # A live recording states no length, or that of its first part. Its packets tell.
     seconds, previous = 0.0, track.start_time
-    for packet in container.demux(track):
+    for packet in packets_of(container, track):
         if packet.pts is not None:
             step = 0 if previous is None else (packet.pts - previous) * tick
             seconds, previous = seconds + (0 if _is_splice(container, step) else step), packet.pts
