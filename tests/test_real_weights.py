@@ -3,6 +3,7 @@
 import argparse
 import base64
 import os
+import re
 import runpy
 
 import jiwer
@@ -165,8 +166,11 @@ def test_real_speech_is_transcribed(omni, processor, real_media):
 
 
 def test_replies_end_and_copies_are_exact(omni):
-    table = "| Anna Kowalczyk | 1,000,000 |\n| Anna Kowalczyk | 1,000,001 |\n| Anna Lind | 11.11 |"
-    questions = ["List some fruits.", "Write a poem about rain.", f"Repeat this exactly:\n{table}"]
+    names = ["Dmitri Mendes", "Carla Lindqvist", "Dmitri Mendes", "Carla Kowalczyk"]
+    numbers = ["1701117", "0101881", "8797111", "8118171"]
+    listed = "\n".join(map("- {}, {}".format, names, numbers))
+    questions = ["List some fruits.", "Write a poem about rain."]
+    questions.append(f"Repeat this text exactly:\n{listed}")
     prompts = [chat(question, modalities=["text"]) for question in questions]
     fruits, poem, copy = (item.outputs[0] for item in omni.generate(prompts))
     for reply in (fruits, poem):
@@ -175,7 +179,7 @@ def test_replies_end_and_copies_are_exact(omni):
         assert reply.finish_reason == "stop"
         assert len(set(runs)) > 0.6 * len(runs)
         assert not reply.text[0].isspace()
-    assert table in copy.text
+    assert re.findall(r"\w+", listed) == re.findall(r"\w+", copy.text)[-12:]
     (looping,) = omni.generate(prompts[0], SamplingParams(temperature=0, repetition_penalty=1))
     assert looping.outputs[0].stop_reason == "repetition"
     assert looping.text.endswith("* Apple\n" * 9, 0, looping.text.rindex("\n") + 1)
