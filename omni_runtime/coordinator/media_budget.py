@@ -14,11 +14,12 @@ class Share:
 class MediaBudget:
     """First come, first served: a share goes ahead only into room that no earlier one waits for.
 
+    A `small` one also passes those that cannot start yet anyway, for what earlier ones hold.
     Not for several threads at once.
     """
 
-    def __init__(self, total: int) -> None:
-        self._total = total
+    def __init__(self, total: int, small: int = 0) -> None:
+        self._total, self._small = total, small
         self._line: dict[Share, None] = {}
 
     def join(self, share: Share) -> None:
@@ -43,17 +44,19 @@ class MediaBudget:
     def grant(self) -> list[Share]:
         """The shares whose wait is over."""
         granted, later = [], self.held
-        free, unwanted = self._total - later, math.inf
+        free, for_large, for_small = self._total - later, math.inf, math.inf
         for share in self._line:
             later -= share.held
             if (wanted := share.wanted) is None:
                 continue
-            if wanted <= min(free, unwanted) or not wanted:
+            if wanted <= min(free, for_small if wanted <= self._small else for_large) or not wanted:
                 share.held, share.wanted = wanted, None
-                free, unwanted = free - wanted, unwanted - wanted
+                free, for_large, for_small = free - wanted, for_large - wanted, for_small - wanted
                 granted.append(share)
-            else:
-                unwanted = min(unwanted, self._total - wanted - later)
+                continue
+            for_large = min(for_large, unwanted := self._total - wanted - later)
+            if wanted <= free + later:
+                for_small = min(for_small, unwanted)
         return granted
 
     @property

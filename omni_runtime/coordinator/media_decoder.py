@@ -43,7 +43,8 @@ class MediaDecoder:
         self._settings, self._hear_videos, self._do = settings, hear_videos, do
         self._on_decoded, self._on_error = on_decoded, on_error
         self._limit = settings.max_decoded_bytes
-        self._budget = MediaBudget(max(settings.max_total_decoded_bytes, self._limit))
+        total = max(settings.max_total_decoded_bytes, self._limit)
+        self._budget = MediaBudget(total, small=min(_LARGE_BYTES, total // 8))
         # Two lanes, so that a refusal does not queue behind long files.
         self._headers, self._decoding = Lane("media-headers", _THREADS), Lane("media", _THREADS)
         self._jobs: dict[Ticket, _Job] = {}
