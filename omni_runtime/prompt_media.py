@@ -79,8 +79,8 @@ def _readers(
 
 def _with_each_item(prompt: Prompt, meter: Meter, change: Callable[[str, Any], Any]) -> Prompt:
     changed: dict[str, list[Any]] = {kind: [] for kind in prompt.media}
-    for kind, sources in prompt.media.items():
-        for index, source in enumerate(sources):
+    for kind in sorted(prompt.media):  # Videos come last, as they can do with the room left.
+        for index, source in enumerate(prompt.media[kind]):
             with _item(f"{kind} {index}", source, meter):
                 changed[kind].append(change(kind, source))
     return replace(prompt, media=changed)

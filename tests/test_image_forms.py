@@ -115,6 +115,7 @@ def test_an_rgb_profile_is_ignored_as_the_models_processors_ignore_it():
     ("form", "size", "reduced"),
     [
         ("JPEG", (2480, 3508), (1448, 2048)),
+        ("JPEG", (4032, 3024), (2016, 1512)),
         ("BMP", (4200, 2100), (2100, 1050)),
         ("WEBP", (4200, 2100), (2100, 1050)),
     ],
@@ -175,7 +176,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 
 def test_a_phones_200_megapixels():
     data = saved(Image.new("L", (16320, 12240), 90), "JPEG")
-    assert_looks_like(read_image(data, ImageReading()), np.full((1536, 2048), 90))
+    assert_looks_like(read_image(data, ImageReading()), np.full((1530, 2040), 90))
 
 
 @pytest.mark.parametrize("name", [b"Exif", b"mime", b"application/rdf"])

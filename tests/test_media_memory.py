@@ -79,6 +79,23 @@ def test_headers_alone_refuse_what_is_too_large_and_pass_what_is_ordinary():
         assert estimate(audio=flac_stating(rate, 7200)) == pytest.approx(7200 * 16000 * 4, rel=0.01)
 
 
+def test_a_chat_with_several_of_a_phones_largest_photos(monkeypatch):
+    data = saved(Image.fromarray(picture()), "AVIF")
+    for size, count in (((8064, 6048), 6), ((5712, 4284), 9)):
+        stated = property(lambda image, size=size: size)
+        monkeypatch.setattr("PIL.AvifImagePlugin.AvifImageFile.size", stated)
+        assert estimate(image=[data] * count) <= 550e6
+
+
+def test_a_videos_sound_takes_the_room_that_its_picture_decoder_leaves():
+    frames, samples = [picture(640, 480)] * 2, np.zeros(16000 * 70, np.float32)
+    data = muxed("mp4", frames=frames, samples=samples, rate=16000, audio_codec="flac")
+    meter = Meter(14_000_000)
+    prompt = decode_media(parse_prompt(prompt_of(video=data)).prompt, MediaReading(), True, meter)
+    assert len(prompt.media["video"][0].audio.samples) == len(samples)
+    assert estimate(video=data) >= meter.peak
+
+
 def test_a_clip_that_is_longer_than_it_states_is_stopped_at_the_limit():
     data = bytearray(sound_file(np.zeros(16000 * 600), 16000, "FLAC"))
     data[21:26] = (data[21] >> 4 << 36 | 16000).to_bytes(5)
@@ -97,6 +114,10 @@ def test_frames_are_halved_where_they_would_not_fit():
         assert video.frames.shape[:2] == (16, height)
     with pytest.raises(InputError, match=OVER):
         decode_media(prompt, MediaReading(max_decoded_bytes=20_000_000))
+    photos = [saved(Image.new("RGB", (2000, 1500)), "JPEG")] * 3
+    prompt = parse_prompt(prompt_of(video=data, image=photos)).prompt
+    (video,) = decode_media(prompt, MediaReading(max_decoded_bytes=130_000_000)).media["video"]
+    assert video.frames.shape[:2] == (16, 360)
 
 
 def test_a_meeting_is_kept_in_half_floats_and_heard_in_whole_ones(monkeypatch):
@@ -140,6 +161,19 @@ def test_the_budget_is_never_passed_and_no_share_waits_for_a_later_one(seed):
                 assert share.wanted + sum(later.held for later in line[place + 1 :]) <= 100
         if first := next((share for share in line if share.wanted is not None), None):
             assert first.wanted + budget.held > 100
+
+
+def test_small_shares_go_on_while_a_large_one_waits_for_an_earlier_one():
+    budget = MediaBudget(100, small=10)
+    meeting, film, medium, small, late = (Share(wanted=n) for n in (80, 100, 15, 10, 10))
+    for share in (meeting, film, medium, small):
+        budget.join(share)
+    assert budget.grant() == [meeting, small]
+    budget.leave(meeting)
+    budget.join(late)
+    assert budget.grant() == []  # Or a run of small ones could keep the film waiting for ever.
+    budget.leave(small)
+    assert budget.grant() == [film]
 
 
 CLIP = sound_file(np.zeros(16000 * 70), 16000, "FLAC")  # Two of these do not fit together.

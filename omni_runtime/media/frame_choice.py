@@ -18,7 +18,7 @@ class FrameChoice:
     settings: VideoReading
     meter: Meter
     sound_bytes: float = 0
-    """What the sound track will take."""
+    """What the sound track will take, once the picture's decoder is gone."""
 
     def count(self, num_frames: int, duration: float) -> int:
         count, fps = min(self.settings.num_frames, num_frames), self.settings.fps
@@ -35,7 +35,7 @@ class FrameChoice:
         check_limit(self.settings, "pixels", pixels := size[0] * size[1])
         factor = self.settings.reduction(*size)
         meter = self.meter  # The decoder's part may grow.
-        room = meter.limit - meter.kept - meter.copies * self.sound_bytes - 2 * working
+        room = meter.limit - meter.kept - max(self.sound_bytes, 2 * working)
         while (
             self.settings.reduce_above_pixels
             and 3 * (meter.copies * count + WORKING_COPIES) * pixels / factor**2 > room
@@ -50,7 +50,7 @@ class FrameChoice:
 
     def charge(self, count: int, size: tuple[int, int], working: float) -> None:
         each = 3 * size[0] * size[1]
-        self.meter.charge(count * each + self.sound_bytes, working + WORKING_COPIES * each)
+        self.meter.charge(count * each, max(self.sound_bytes, working + WORKING_COPIES * each))
 
 
 @dataclass(frozen=True)

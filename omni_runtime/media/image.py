@@ -20,6 +20,7 @@ WORKING_COPIES = 3
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _DETAIL_SIDE = 2048  # Models that cut a picture into tiles read fine print at this size.
+_NEAR_ENOUGH = 1.05  # Half of a 12-megapixel photo is, and decodes several times as fast.
 _SMALLEST_TILE_BYTES = 3 * 512**2  # A stage enlarges a smaller picture to about this.
 _TILE_SIDE = 1024
 _LOAD_LOCK = threading.Lock()
@@ -58,7 +59,8 @@ def _decode(image: Any, file: BinaryIO, settings: ImageReading, meter: Meter) ->
     stated = width, height = image.size
     factor, side = settings.reduction(width, height), None
     scale = _DETAIL_SIDE / max(width, height, 1)
-    if factor * scale > 1 > scale and width * height * scale**2 <= settings.reduce_above_pixels:
+    is_too_coarse = factor * scale > _NEAR_ENOUGH and scale < 1
+    if is_too_coarse and width * height * scale**2 <= settings.reduce_above_pixels:
         side = _DETAIL_SIDE
         while factor * scale > 1:
             factor //= 2
@@ -68,13 +70,12 @@ def _decode(image: Any, file: BinaryIO, settings: ImageReading, meter: Meter) ->
         image.draft(None, (max(1, width // factor), max(1, height // factor)))
         factor //= round(width / image.width)
     is_large_webp = image.format == "WEBP" and halved != stated and not image.is_animated
-    working = 6 * width * height if is_large_webp else decoding_bytes(image, stated)
+    loaded, peak = (6 * width * height,) * 2 if is_large_webp else decoding_bytes(image, stated)
     kept = 3 * (width * height * scale**2 if side else halved[0] * halved[1])
     is_copied = factor > 1 or image.mode != "RGB" or image.has_transparency_data
-    meter.charge(
-        max(kept, _SMALLEST_TILE_BYTES),
-        working + 4 * is_copied * halved[0] * halved[1] + WORKING_COPIES * kept,
-    )
+    afterwards = loaded + 4 * is_copied * halved[0] * halved[1] + WORKING_COPIES * kept
+    # The stage's copy of the items before it is not made until all are decoded.
+    meter.charge(max(kept, _SMALLEST_TILE_BYTES), max(afterwards, peak - meter.kept / 2))
     if is_large_webp:
         image, factor = _scaled_webp(image, file, halved), 1
     image.load()

@@ -104,8 +104,8 @@ def _hear_of_sizes() -> None:
     Image._decompression_bomb_check = check
 
 
-def decoding_bytes(image: Any, stated_size: tuple[int, int]) -> float:
-    """`stated_size` is the image's before any `draft`."""
+def decoding_bytes(image: Any, stated_size: tuple[int, int]) -> tuple[float, float]:
+    """The loaded image's, and the decoder's at its peak. `stated_size` is before any `draft`."""
     depth = 1 if image.mode in ("1", "L", "P") else 2 if image.mode.startswith("I;16") else 4
     copies: float = _COPIES.get(image.format, _USUAL_COPIES)
     if image.format in ("HEIF", "AVIF") and image.mode == "RGB":
@@ -113,11 +113,12 @@ def decoding_bytes(image: Any, stated_size: tuple[int, int]) -> float:
     elif image.mode in ("I", "F"):  # Their scale is found from all the pixels at once.
         copies += 4
     # In a very thin image, the pointers to its rows or the buffers for one outweigh the pixels.
-    total = copies * depth * image.width * image.height + 16 * (image.width + image.height)
+    loaded = depth * image.width * image.height + 16 * (image.width + image.height)
+    peak = copies * loaded
     if image.format in ("JPEG", "MPO") and image.info.get("progressive"):
         shares = [across * down for _, across, down, _ in image.layer]
-        total += 2 * stated_size[0] * stated_size[1] * sum(shares) / max(shares)
-    return total
+        peak += 2 * stated_size[0] * stated_size[1] * sum(shares) / max(shares)
+    return loaded, peak
 
 
 def _check_heif_names(file: BinaryIO) -> None:

@@ -89,8 +89,9 @@ def _decode(
             return Video(*read_animation(image, FrameChoice(settings, meter)))
     if hearing is None or (sound := find_sound(file, hearing)) is None:
         return Video(*read_picture_track(file, FrameChoice(settings, meter)))
-    sound_bytes = sum(cost_of(sound, hearing, sound.seconds))
-    frames, times, duration = read_picture_track(file, FrameChoice(settings, meter, sound_bytes))
+    kept, working = cost_of(sound, hearing, sound.seconds)
+    choice = FrameChoice(settings, meter, meter.copies * kept + working)
+    frames, times, duration = read_picture_track(file, choice)
     meter.charge(frames.nbytes)
     meter.settle()
     with open_container(file, "video") as container:
