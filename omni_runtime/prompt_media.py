@@ -32,8 +32,9 @@ def decode_voice(voice: Any, settings: AudioReading, meter: Meter) -> str | Audi
     """A string stays one: only the stage knows whether it names a voice or a clip."""
     if voice is None or isinstance(voice, str):
         return voice
+    meter.copies, rate = _VOICE_COPIES, max(settings.reduced_rate, SAMPLE_RATE)
     with _item("voice", None, meter):
-        return _read_voice(voice, settings, meter)
+        return read_audio(voice, settings.model_copy(update={"reduced_rate": rate}), meter)
 
 
 def estimate_media(
@@ -43,24 +44,19 @@ def estimate_media(
     meter, voice = Estimate(settings.max_decoded_bytes), parsed.voice
     readers = _readers(parsed.prompt, settings, hear_videos, meter)
 
-    def estimated(kind: str, source: Any, read: Callable[[Any], Any] | None = None) -> Any:
+    def estimated(kind: str, source: Any) -> Any:
         if is_encoded(source := fetch(source, getattr(settings, kind))):
             with suppress(StopDecoding):
-                (read or readers[kind])(source)
+                readers[kind](source)
         return source
 
     prompt = _with_each_item(parsed.prompt, meter, estimated)
-    if not isinstance(voice, str | None):
+    if is_encoded(voice) and not isinstance(voice, str):
         with _item("voice", None, meter):
-            read = partial(_read_voice, settings=settings.audio, meter=meter)
-            voice = estimated("audio", voice, read)
+            voice = fetch(voice, settings.audio)
+        with suppress(StopDecoding):
+            decode_voice(voice, settings.audio, meter)
     return replace(parsed, prompt=prompt, voice=voice), meter.peak
-
-
-def _read_voice(voice: Any, settings: AudioReading, meter: Meter) -> Audio:
-    meter.copies = _VOICE_COPIES
-    rate = max(settings.reduced_rate, SAMPLE_RATE)
-    return read_audio(voice, settings.model_copy(update={"reduced_rate": rate}), meter)
 
 
 def _readers(

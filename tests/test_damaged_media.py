@@ -151,6 +151,13 @@ def test_a_hole_in_a_video_is_an_error_that_names_the_time(form, codec, options)
     assert time_named(load_video, spoilt(data, 0.36, 0.3)) == pytest.approx(2.1, abs=1)
 
 
+def test_an_avi_without_its_index_has_holes_too():
+    data = muxed("avi", frames=FRAMES, video_codec="mpeg4", live=True)
+    assert time_named(load_video, spoilt(data, 0.36, 0.3)) == pytest.approx(2.1, abs=1)
+    with pytest.raises(InputError, match="nothing but zeros"):
+        load_video(spoilt(muxed("avi", frames=FRAMES, video_codec="mpeg4"), 0.5, 0.5)[:-1])
+
+
 def test_one_bad_frame_does_not_lose_a_video():
     data = muxed("mp4", frames=[picture()] * 40)
     with av.open(io.BytesIO(data)) as container:

@@ -113,10 +113,7 @@ def _mono(
     if energy_of_sum < 0.01 * energy.max():  # One side is wired in reverse.
         del audio
         return join(block[energy.argmax()] for block in read_blocks())
-    if (sounding := np.count_nonzero(energy > _SILENT_SHARE * energy.max())) not in (
-        0,
-        len(energy),
-    ):
+    if 0 < (sounding := np.count_nonzero(energy > _SILENT_SHARE * energy.max())) < len(energy):
         audio.samples[:] *= len(energy) / sounding
     return audio
 
@@ -127,10 +124,8 @@ def _kept_form(sound: Sound, settings: AudioReading, seconds: float) -> tuple[in
     # A stage would raise a lower rate, so that counts as the model's.
     if not 0 < settings.reduce_above_samples < seconds * max(sound.rate, rate):
         return sound.rate, np.float32
-    return (
-        rate,
-        np.float16 if rate == _MODEL_RATE and seconds > _HALF_FLOATS_ABOVE_S else np.float32,
-    )
+    is_long = rate == _MODEL_RATE and seconds > _HALF_FLOATS_ABOVE_S
+    return rate, np.float16 if is_long else np.float32
 
 
 def cost_of(sound: Sound, settings: AudioReading, seconds: float) -> tuple[float, int]:
