@@ -3,6 +3,20 @@
 from typing import Any
 
 DEFAULT = "vlm_voice.yaml"
+# By name, as a clone's folder of bundled files may hold the user's own too.
+NAMES = {
+    "vlm_voice",
+    "qwen2_5_omni",
+    "minicpmo_4_5",
+    *(f"minicpmo_4_5_{size}" for size in ("1gpu", "2gpu", "3gpu", "24gb")),
+    *(f"minicpmo_4_5_{way}" for way in ("low_latency", "shared_process", "talker_replicas")),
+}
+# What their stages load from a model's folder.
+MODEL_FILES = (
+    *("*.safetensors", "*.bin", "*.json", "*.jinja", "*.model", "merges.txt"),
+    *("spk_dict.pt", "assets/**/*"),  # Qwen2.5-Omni's speakers, and MiniCPM-o's speech.
+    *("*.onnx", "*/*/*/*/*.onnx", "*/*/*/*/*.onnx.json"),  # Piper's voices, flat or as published.
+)
 
 
 def refusal(config: dict[str, Any]) -> str | None:

@@ -18,7 +18,7 @@ def test_the_checkpoints_type_picks_the_bundled_file(tmp_path):
         *["rhasspy/piper-voices"] * 2,
     ]
     thinker = config.stages[0].settings
-    assert thinker["cpu"]["mm_processor_kwargs"] == {"do_image_splitting": False}
+    assert thinker["cpu"]["mm_processor_kwargs"] == {"do_image_splitting": "auto"}
     assert thinker["cuda"]["mm_processor_kwargs"] == {}
 
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert"}))

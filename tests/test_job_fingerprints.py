@@ -18,7 +18,7 @@ import omni_deploy_configs
 from omni_runtime import EngineDeadError, Omni
 from omni_runtime.cli import generate, main
 from omni_runtime.deploy import layers
-from omni_runtime.jobs import contents, settings
+from omni_runtime.jobs import contents
 
 PICTURE = b"P6 512 512 255\n" + bytes(range(256)) * 3072
 DEPLOY = "base_config: ./parent.yaml\nstages: [{stage_id: 1, speed: 2}]\n"
@@ -147,7 +147,7 @@ def test_bundled_defaults_do_not_count_but_a_users_file_among_them_does(
     is_stale, tmp_path, monkeypatch
 ):
     shipped = Path(omni_deploy_configs.__file__).parent
-    assert {path.stem for path in shipped.glob("*.yaml")} == settings.BUNDLED
+    assert {path.stem for path in shipped.glob("*.yaml")} == omni_deploy_configs.NAMES
     folder = shutil.copytree(shipped, tmp_path / "bundled")
     monkeypatch.setattr(omni_deploy_configs, "__file__", str(folder / "__init__.py"))
     monkeypatch.setattr(layers, "_BUNDLED_FOLDER", folder)

@@ -203,7 +203,8 @@ def test_a_long_encoding_shares_the_thinker_and_stops_on_abort(tiny_vlm, monkeyp
         return original(family, processor, tile)
 
     monkeypatch.setattr(Idefics3, "_encode", gated)
-    video, image = np.full((20, 8, 8, 3), 10, np.uint8), np.full((8, 8, 3), 99, np.uint8)
+    video = np.stack([np.full((8, 8, 3), shade, np.uint8) for shade in range(10, 30)])
+    image = np.full((8, 8, 3), 99, np.uint8)
     with (
         Omni(tiny_vlm, executor="inline", output_modalities=["text"]) as omni,
         ThreadPoolExecutor() as pool,
@@ -223,7 +224,7 @@ def test_a_long_encoding_shares_the_thinker_and_stops_on_abort(tiny_vlm, monkeyp
         wait_until(lambda: live_counts(omni.status()) == [0])
         allowed.release(50)
         wait_until(lambda: not cache._encoding._queue)
-    assert encoded == [10, 99, 10]
+    assert encoded == [10, 99, 11]
 
 
 def test_the_cache_is_bounded_and_forgets_a_failure():
@@ -262,7 +263,7 @@ def test_pixels_equal_the_processors_and_wait_in_eight_bits(tiny_vlm, splitting)
     family, theirs = build_stage(Thinker, tiny_vlm)._family, AutoProcessor.from_pretrained(tiny_vlm)
     for size in SIZES[4:]:
         pixels, options = noise(0, *size), {"do_image_splitting": splitting}
-        pieces = family.prepare_item("image", pixels, options).pending
+        pieces = [p.__wrapped__ for p in family.prepare_item("image", pixels, options).pending]
         assert {piece.args[1].dtype for piece in pieces} == {torch.uint8}
         expected = theirs.image_processor(
             [[Image.fromarray(pixels)]], return_tensors="pt", **options

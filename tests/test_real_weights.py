@@ -166,8 +166,14 @@ def test_real_speech_is_transcribed(omni, processor, real_media):
 
 
 def test_replies_end_and_copies_are_exact(omni):
-    names = ["Dmitri Mendes", "Carla Lindqvist", "Dmitri Mendes", "Carla Kowalczyk"]
-    numbers = ["1701117", "0101881", "8797111", "8118171"]
+    names = [
+        "Dmitri Mendes",
+        "Carla Lindqvist",
+        "Dmitri Mendes",
+        "Carla Kowalczyk",
+        "Dmitri Mendes",
+    ]
+    numbers = ["1701117", "0101881", "8797111", "8118171", "9808170"]
     listed = "\n".join(map("- {}, {}".format, names, numbers))
     questions = ["List some fruits.", "Write a poem about rain."]
     questions.append(f"Repeat this text exactly:\n{listed}")

@@ -122,7 +122,7 @@ def test_work_over_the_budget_waits_while_text_is_answered(omni, files, monkeypa
 
     monkeypatch.setattr(omni._coordinator, "submit", submit)
     urls = [
-        inline(picture() + bytes(2 * MB)),
+        inline(picture() + bytes(9 * MB // 4)),  # Each takes 3 MB, so no three fit the budget.
         f"{files.url}/large.png",
         f"{files.folder}/large.png",
     ]

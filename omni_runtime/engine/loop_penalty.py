@@ -2,7 +2,7 @@
 
 Only the first token of a word is ever held back, so numbers and spelling stay as they are. A model
 that may not repeat itself would ramble on, so its end also grows likelier as the reply wears thin.
-The amounts are logits, chosen on SmolVLM2-256M.
+The amounts are logits, chosen on the default model.
 """
 
 import re

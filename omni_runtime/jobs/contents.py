@@ -11,6 +11,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from omni_deploy_configs import MODEL_FILES
+
 from ..errors import EngineDeadError, InputError, RequestTimeoutError
 from ..media.settings import MediaReading, VideoReading
 from ..media.sources import local_path, open_source
@@ -20,11 +22,6 @@ from .folder import file_sha256
 PARALLEL_READS = 8
 UNREADABLE = ""
 
-_MODEL_FILES = (
-    *("*.safetensors", "*.bin", "*.json", "*.jinja", "*.model", "merges.txt"),
-    *("spk_dict.pt", "assets/**/*"),  # Qwen2.5-Omni's speakers, and MiniCPM-o's speech.
-    *("*.onnx", "*/*/*/*/*.onnx", "*/*/*/*/*.onnx.json"),  # Piper's voices, flat or as published.
-)
 _REMEMBERED = 1024
 
 
@@ -56,16 +53,16 @@ class Contents:
         return hashes + ([voice] if (voice := self.of_voice(parsed.voice)) else [])
 
     def of_voice(self, voice: Any) -> str:
-        """`UNREADABLE` for a name. A Piper voice is two files."""
+        """`UNREADABLE` for a name. An ONNX voice has its config beside it."""
         source = voice if _is_url(voice) else local_path(voice)
         if source is None or not (own := self._of(source)):
             return UNREADABLE
-        is_piper = isinstance(source, Path) and source.suffix == ".onnx"
-        return short_hash([own, self._of(Path(f"{source}.json"))]) if is_piper else own
+        is_onnx = isinstance(source, Path) and source.suffix == ".onnx"
+        return short_hash([own, self._of(Path(f"{source}.json"))]) if is_onnx else own
 
     def of_model(self, folder: Path) -> str:
         """Of what models load, since a training run keeps its logs and optimiser there too."""
-        paths = sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern)})
+        paths = sorted({path for pattern in MODEL_FILES for path in folder.glob(pattern)})
         paths = [path for path in paths if path.is_file() and not path.name.startswith(".")]
         with ThreadPoolExecutor(PARALLEL_READS) as pool:
             hashes = zip(paths, pool.map(self._of, paths), strict=True)

@@ -15,14 +15,6 @@ from ..deploy.schema import PLATFORMS
 from ..prompts import OUTPUT_TYPES, parse_modalities
 from .contents import Contents, short_hash
 
-# By name, as a clone's folder of bundled files may hold the user's own too.
-BUNDLED = {
-    "vlm_voice",
-    "qwen2_5_omni",
-    "minicpmo_4_5",
-    *(f"minicpmo_4_5_{size}" for size in ("1gpu", "2gpu", "3gpu", "24gb")),
-    *(f"minicpmo_4_5_{way}" for way in ("low_latency", "shared_process", "talker_replicas")),
-}
 # Any other key counts, a custom stage's too.
 _NEUTRAL_BY_PURPOSE = {
     "labels": "version model_types name",
@@ -83,7 +75,8 @@ def plain(value: Any) -> Any:
 
 def _is_bundled(layer: Layer) -> bool:
     folder = Path(omni_deploy_configs.__file__).parent
-    return bool(layer.file and layer.file.stem in BUNDLED and layer.file.parent.samefile(folder))
+    file = layer.file
+    return bool(file and file.stem in omni_deploy_configs.NAMES and file.parent.samefile(folder))
 
 
 def _decides_anything(layer: Layer) -> bool:
