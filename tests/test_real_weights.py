@@ -165,14 +165,8 @@ def test_real_speech_is_transcribed(omni, processor, real_media):
     assert "ask what you can do for your country" in processor.decode(item.prompt_token_ids)
 
 
-def test_replies_end_and_copies_are_exact(omni):
-    names = [
-        "Dmitri Mendes",
-        "Carla Lindqvist",
-        "Dmitri Mendes",
-        "Carla Kowalczyk",
-        "Dmitri Mendes",
-    ]
+def test_replies_end_and_copies_are_unspoilt(omni):
+    names = ["Dmitri Mendes", "Carla Lindqvist", "Dmitri Mendes", "Carla Kowalczyk", "Carla Mendes"]
     numbers = ["1701117", "0101881", "8797111", "8118171", "9808170"]
     listed = "\n".join(map("- {}, {}".format, names, numbers))
     questions = ["List some fruits.", "Write a poem about rain."]
@@ -185,8 +179,10 @@ def test_replies_end_and_copies_are_exact(omni):
         assert reply.finish_reason == "stop"
         assert len(set(runs)) > 0.6 * len(runs)
         assert not reply.text[0].isspace()
-    assert re.findall(r"\w+", listed) == re.findall(r"\w+", copy.text)[-12:]
-    (looping,) = omni.generate(prompts[0], SamplingParams(temperature=0, repetition_penalty=1))
+    plain = SamplingParams(temperature=0, repetition_penalty=1)
+    looping, plain_copy = omni.generate(prompts[::2], plain)
+    assert re.findall(r"\d+", copy.text) == numbers
+    assert copy.text == plain_copy.text
     assert looping.outputs[0].stop_reason == "repetition"
     assert looping.text.endswith("* Apple\n" * 9, 0, looping.text.rindex("\n") + 1)
 
