@@ -16,6 +16,7 @@ from typing import Any
 
 from ..api.async_omni import AsyncOmni
 from ..errors import ConfigError
+from ..heap import keep_no_large_blocks
 from ..server.settings import RESPONSE_STYLES, ServerSettings
 from .flags import API_KEY_VARIABLE, add_engine_flags, positive_int
 
@@ -123,6 +124,8 @@ def run(args: argparse.Namespace) -> int:
     del args.trust_remote_code
     settings = _settings(args)
     _allow_many_connections()
+    if args.executor != "inline":
+        keep_no_large_blocks()
     with reserve(args.host, args.port) as sock:
         url = url_of(sock)
         if not settings.api_key and not is_loopback(sock):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ..heap import release_freed_memory
 from ..hosts.lane import Lane
-from ..media.meter import Meter, StopDecoding, return_freed_memory
+from ..media.meter import Meter, StopDecoding
 from ..media.settings import MediaReading
 from ..prompt_media import decode_media, decode_voice, estimate_media
 from ..prompts import ParsedPrompt, Prompt
@@ -101,7 +102,7 @@ class MediaDecoder:
 
     def _decode(self, job: _Job) -> None:
         if job.held > _LARGE_BYTES:  # What the requests before it have let go.
-            return_freed_memory()
+            release_freed_memory()
         meter, wanted = Meter(self._limit, partial(self._claim, job)), None
         try:
             self._hand_over(job, meter)
@@ -111,7 +112,7 @@ class MediaDecoder:
             if (ticket := job.ticket) is not None:
                 self._do(self._on_error, ticket, error)
         if meter.peak > _LARGE_BYTES:
-            return_freed_memory()
+            release_freed_memory()
         self._do(self._stop_running, job, meter.kept, wanted)
 
     def _hand_over(self, job: _Job, meter: Meter) -> None:

@@ -1,8 +1,6 @@
-"""A stage's memory: how much its cache may take, and giving back what loading freed."""
+"""How much memory a stage's cache may take."""
 
-import ctypes
 import logging
-import platform
 import time
 
 import psutil
@@ -15,13 +13,6 @@ logger = logging.getLogger(__name__)
 _CPU_CACHE_SHARE = 0.25  # Of the memory that is available once the weights are loaded.
 _GPU_CACHE_SHARE = 0.8  # Of what the weights leave of the stage's share; activations need the rest.
 _POLLS, _POLL_SECONDS = 20, 0.25
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-def release_freed_memory() -> None:
-    """Repacking weights leaves holes in the heap, which glibc would otherwise keep resident."""
-    if _GLIBC is not None:
-        _GLIBC.malloc_trim(0)
 
 
 def spare_bytes(device: torch.device, gpu_memory_utilization: float, weight_bytes: int) -> int:

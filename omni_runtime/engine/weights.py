@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from ..errors import ConfigError
-from .memory import release_freed_memory
+from ..heap import release_freed_memory
 
 _RELEASE_EVERY_BYTES = 2**25
 _RANDOM_POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are the same.

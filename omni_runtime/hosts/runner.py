@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from ..media.meter import return_freed_memory
+from ..heap import release_freed_memory
 from ..stage import Stage
 from ..timeline import Recorder
 from .cores import CoreBoard
@@ -123,7 +123,7 @@ class StageRunner:
             self._inbox.put(rest)
             del rest  # An error's traceback leads back here, and would keep the request's media.
             if is_heavy:
-                return_freed_memory()
+                release_freed_memory()
 
         (self._media_lane if is_heavy else self._light_lane).submit(run)
 

@@ -1,8 +1,6 @@
 """Counts the memory that one request's files take, before they take it."""
 
-import ctypes
 import math
-import sys
 from collections.abc import Callable
 
 from ..errors import InputError
@@ -46,9 +44,3 @@ class Estimate(Meter):
     def charge(self, kept: float, working: float = 0) -> None:
         super().charge(kept, working)
         raise StopDecoding
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what a thread has freed for that thread, and the next file may go to another."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

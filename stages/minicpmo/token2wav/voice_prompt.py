@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from omni_runtime.engine.memory import release_freed_memory
+from omni_runtime.heap import release_freed_memory
 from omni_runtime.media import Audio
 from omni_runtime.stage import SAMPLE_RATE
 
