@@ -45,7 +45,7 @@ def all_cores():
 @pytest.fixture(scope="module")
 def shared_ray():
     """One embedded Ray without GPUs for a whole test file."""
-    from omni_runtime.hosts.ray_start import ray_session
+    from omni_runtime.hosts.ray.start import ray_session
 
     with ray_session(num_gpus=0):
         yield

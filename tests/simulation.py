@@ -17,11 +17,11 @@ from omni_runtime.deploy.placement import plan_workers
 from omni_runtime.engine.scheduler import Scheduler
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.hosts.base import addresses_of
-from omni_runtime.hosts.driver import StageDriver
-from omni_runtime.hosts.messages import CALLER
+from omni_runtime.profiling.timeline import Recorder
 from omni_runtime.prompts import ParsedPrompt, Prompt
 from omni_runtime.stage import Chunk, Stage, StageContext
-from omni_runtime.timeline import Recorder
+from omni_runtime.wire.messages import CALLER
+from omni_runtime.worker.stage_loop import StageDriver
 
 PAGES, PAGE_SIZE = 24, 4
 KILL, RAISE = 901, 902

@@ -11,7 +11,7 @@ import ray
 from helpers import TOY, is_gone, wait_until
 
 from omni_runtime import Omni
-from omni_runtime.hosts.ray_start import ray_session
+from omni_runtime.hosts.ray.start import ray_session
 
 SPEAKING = """
 import signal, sys

@@ -4,7 +4,7 @@ import pytest
 from simulation import KILL, PAGES, RAISE, Simulation
 
 from omni_runtime import EngineDeadError, EngineGenerateError
-from omni_runtime.hosts import run
+from omni_runtime.worker import attempt as run
 
 THINKER, TALKER, VOCODER = (0, 0), (1, 0), (2, 0)
 

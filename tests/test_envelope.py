@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from omni_runtime import SamplingParams
-from omni_runtime.hosts.envelope import decode, encode
-from omni_runtime.hosts.messages import (
+from omni_runtime.stage import Chunk, Logprob, Prompt
+from omni_runtime.wire.envelope import decode, encode
+from omni_runtime.wire.messages import (
     Abort,
     Ack,
     Check,
@@ -17,7 +18,6 @@ from omni_runtime.hosts.messages import (
     Open,
     Route,
 )
-from omni_runtime.stage import Chunk, Logprob, Prompt
 
 
 def test_every_message_survives():

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from omni_runtime import SamplingParams
-from omni_runtime.hosts.mailbox import Mailbox
-from omni_runtime.hosts.messages import Hop, Open, Route
-from omni_runtime.hosts.outbox import Outbox
-from omni_runtime.hosts.run import KeptByAll, Run
 from omni_runtime.stage import Chunk
+from omni_runtime.wire.mailbox import Mailbox
+from omni_runtime.wire.messages import Hop, Open, Route
+from omni_runtime.wire.outbox import Outbox
+from omni_runtime.worker.attempt import KeptByAll, Run
 
 
 def test_an_urgent_item_takes_the_waiting_ones_with_it():

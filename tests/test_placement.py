@@ -8,7 +8,7 @@ from helpers import TOY, wait_until
 from omni_runtime import ConfigError, EngineDeadError, Omni
 from omni_runtime.deploy.loader import load_deploy_config
 from omni_runtime.deploy.placement import plan_workers
-from omni_runtime.hosts.ray_start import ray_session
+from omni_runtime.hosts.ray.start import ray_session
 
 
 def plan(num_gpus, **keywords):
@@ -108,7 +108,7 @@ def test_what_each_actor_is_given(tmp_path, keywords, visible, shares):
 @pytest.mark.usefixtures("three_declared_gpus")
 def test_cards_that_others_hold_are_an_error_not_a_wait(monkeypatch):
     with Omni(deploy_config=TOY, output_modalities=["text"]):
-        monkeypatch.setattr("omni_runtime.hosts.ray_placement._RESERVE_TIMEOUT_S", 2)
+        monkeypatch.setattr("omni_runtime.hosts.ray.placement._RESERVE_TIMEOUT_S", 2)
         with pytest.raises(ConfigError, match=r"needs 3 GPU\(s\), but Ray has 2 free"):
             Omni(deploy_config=TOY)
 
@@ -116,7 +116,7 @@ def test_cards_that_others_hold_are_an_error_not_a_wait(monkeypatch):
 @pytest.mark.usefixtures("three_declared_gpus")
 def test_a_card_that_does_not_answer_is_an_error_not_a_wait(monkeypatch):
     wait_until(lambda: ray.available_resources().get("GPU") == 3)
-    monkeypatch.setattr("omni_runtime.hosts.ray_placement._own_card", lambda: time.sleep(600))
+    monkeypatch.setattr("omni_runtime.hosts.ray.placement._own_card", lambda: time.sleep(600))
     with pytest.raises(EngineDeadError, match=r"on GPU 2 did not start within init_timeout"):
         Omni(deploy_config=TOY, init_timeout=2)
     wait_until(lambda: ray.available_resources().get("GPU") == 3)

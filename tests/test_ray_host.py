@@ -14,7 +14,7 @@ from helpers import TOY, live_counts, wait_until
 from toy_stages import SAMPLES_PER_LETTER, expected_audio
 
 from omni_runtime import ConfigError, EngineGenerateError, Omni, SamplingParams
-from omni_runtime.hosts.cores import usable_cores
+from omni_runtime.worker.cores import usable_cores
 
 pytestmark = pytest.mark.usefixtures("all_cores", "shared_ray")
 

@@ -17,7 +17,7 @@ from test_piper import check_against_the_whole_graph, make_stages, speak
 from omni_runtime import ConfigError, InputError, Omni
 from omni_runtime.deploy.loader import load_deploy_config
 from omni_runtime.deploy.placement import plan_workers
-from omni_runtime.hosts import ray_actor
+from omni_runtime.hosts.ray import actor as ray_actor
 from omni_runtime.stage import StageContext
 from omni_stages.piper import PiperTalker
 from omni_stages.thinker import Thinker

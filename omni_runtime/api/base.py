@@ -226,7 +226,7 @@ def _constructor_keywords() -> list[str]:
 def _make_host(executor: str, ray_address: str | None) -> Host:
     # Imported here, so that the inline host never loads Ray.
     if executor == "ray":
-        from ..hosts.ray_host import RayHost
+        from ..hosts.ray.host import RayHost
 
         return RayHost(ray_address)
     from ..hosts.inline import InlineHost

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..coordinator import Coordinator
 from ..deploy.schema import StageConfig
 from ..errors import EngineDeadError, InputError
-from ..timeline import write_timeline
+from ..profiling.timeline import write_timeline
 
 
 class Profiler:

@@ -13,13 +13,13 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
 from ..errors import EngineDeadError, EngineGenerateError, InputError, RequestTimeoutError
 from ..hosts.base import Host
-from ..hosts.messages import Check, Crash, Failure, Lost, Message, Numbered, Open
-from ..hosts.outbox import Outbox
 from ..outputs import OmniRequestOutput
+from ..profiling.timeline import Recorder
 from ..prompts import HEAR_VIDEOS, ParsedPrompt
 from ..sampling_params import SamplingParams, derive_seed
 from ..stage import Chunk
-from ..timeline import Recorder
+from ..wire.messages import Check, Crash, Failure, Lost, Message, Numbered, Open
+from ..wire.outbox import Outbox
 from .media_decoder import MediaDecoder
 from .replicas import Replica
 from .router import Router

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from ..heap import release_freed_memory
-from ..hosts.lane import Lane
 from ..media.meter import Meter, StopDecoding
 from ..media.settings import MediaReading
 from ..prompt_media import decode_media, decode_voice, estimate_media
 from ..prompts import ParsedPrompt, Prompt
+from ..worker.thread_pool import Lane
 from .media_budget import MediaBudget, Share
 from .ticket import Ticket
 

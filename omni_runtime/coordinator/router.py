@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import StageConfig
 from ..errors import EngineDeadError, EngineGenerateError
-from ..hosts.messages import Abort, Check, Hop, Keep, Open, Route
-from ..hosts.outbox import Outbox
+from ..wire.messages import Abort, Check, Hop, Keep, Open, Route
+from ..wire.outbox import Outbox
 from .replicas import ON_TRIAL, Replica, choose
 from .ticket import Attempt, Ticket
 

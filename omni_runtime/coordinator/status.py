@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..hosts.driver import TOTALS
-from ..hosts.messages import CALLER, Address
+from ..wire.messages import CALLER, Address
+from ..worker.stage_loop import TOTALS
 from .replicas import Replica
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from ..deploy.schema import StageConfig
 from ..errors import InputError, RequestTimeoutError
-from ..hosts.messages import Hop, Numbered
 from ..media import Audio
 from ..outputs import CompletionOutput, OmniRequestOutput, audio_output
 from ..prompts import Prompt
 from ..sampling_params import SamplingParams
 from ..stage import SAMPLE_RATE, Chunk, Logprob
+from ..wire.messages import Hop, Numbered
 from .delivered import Delivered
 from .replicas import Replica
 

@@ -1,1 +1,1 @@
-"""What runs the stages, and carries chunks between them."""
+"""Where workers live: in the caller's process, or in Ray actors."""

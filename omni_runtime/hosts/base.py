@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
 from ..errors import EngineDeadError
-from .messages import Address, Message
-from .profiling import Recording
+from ..profiling.recording import Recording
+from ..wire.messages import Address, Message
 
 
 class Listener(Protocol):

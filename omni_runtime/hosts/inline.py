@@ -7,12 +7,12 @@ from typing import Any
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
 from ..hub import download_seconds, new_agreement
+from ..profiling.recording import Recording
+from ..wire.messages import CALLER, Address, Message
+from ..worker.cores import CoreBoard
+from ..worker.process import Worker
 from .base import Host, Listener, StartClock, addresses_of
-from .cores import CoreBoard
 from .cuda import cuda_problem
-from .messages import CALLER, Address, Message
-from .profiling import Recording
-from .worker import Worker
 
 logger = logging.getLogger(__name__)
 

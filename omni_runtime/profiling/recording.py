@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..timeline import Recorder, Span
+from .timeline import Recorder, Span
 
 # Torch allows a process one trace, so of the stages that share one, the first is traced.
 _tracing = threading.Lock()

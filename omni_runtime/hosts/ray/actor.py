@@ -12,16 +12,16 @@ import ray
 from ray._private.accelerators import NvidiaGPUAcceleratorManager as NvidiaCards
 from ray.experimental import internal_kv
 
-from .. import hub
-from ..deploy.placement import WorkerPlan
-from ..deploy.schema import PipelineKeys
-from . import envelope
-from .cores import CoreBoard, map_counts
-from .cuda import cuda_problem
-from .mailbox import Mailbox
-from .messages import CALLER, Address, Failure, Message, Numbered, Open
-from .profiling import Recording
-from .worker import Worker
+from ... import hub
+from ...deploy.placement import WorkerPlan
+from ...deploy.schema import PipelineKeys
+from ...profiling.recording import Recording
+from ...wire import envelope
+from ...wire.mailbox import Mailbox
+from ...wire.messages import CALLER, Address, Failure, Message, Numbered, Open
+from ...worker.cores import CoreBoard, map_counts
+from ...worker.process import Worker
+from ..cuda import cuda_problem
 
 Parcel = tuple[bytes, list[Any]]
 """An envelope, and references to its large tensors in the object store."""

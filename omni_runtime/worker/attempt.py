@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..stage import Chunk, Request
-from .messages import CALLER, Abort, Ack, Check, Hop, Numbered, Open, Route
-from .outbox import Outbox
+from ..wire.messages import CALLER, Abort, Ack, Check, Hop, Numbered, Open, Route
+from ..wire.outbox import Outbox
 
 # Past either, what the consumers have taken is let go. Their replay then starts further upstream.
 MAX_KEPT_BYTES, MAX_KEPT_BY_ALL = 64_000_000, 256_000_000

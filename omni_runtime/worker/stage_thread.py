@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 from ..heap import release_freed_memory
+from ..profiling.timeline import Recorder
 from ..stage import Stage
-from ..timeline import Recorder
+from ..wire.messages import Address, Message
 from .cores import CoreBoard
-from .driver import STAGE_ERRORS, Job, StageDriver
-from .lane import Lane
-from .messages import Address, Message
+from .stage_loop import STAGE_ERRORS, Job, StageDriver
+from .thread_pool import Lane
 
 _PREPARE_THREADS, _MEDIA_THREADS = 2, 4
 _EXIT_TIMEOUT_S = 20

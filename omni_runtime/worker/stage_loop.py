@@ -11,9 +11,9 @@ import numpy as np
 import psutil
 
 from ..errors import InputError, is_out_of_memory
+from ..profiling.timeline import Recorder
 from ..stage import Chunk, Request, Stage
-from ..timeline import Recorder
-from .messages import (
+from ..wire.messages import (
     CALLER,
     Abort,
     Ack,
@@ -27,8 +27,8 @@ from .messages import (
     Numbered,
     Open,
 )
-from .outbox import Outbox
-from .run import KeptByAll, Run
+from ..wire.outbox import Outbox
+from .attempt import KeptByAll, Run
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from ..deploy.placement import WorkerPlan
-from ..errors import ConfigError, EngineDeadError
-from . import envelope
-from .base import Listener, StartClock
-from .ray_actor import HEARTBEAT_S
+from ...deploy.placement import WorkerPlan
+from ...errors import ConfigError, EngineDeadError
+from ...wire import envelope
+from ..base import Listener, StartClock
+from .actor import HEARTBEAT_S
 
 logger = logging.getLogger(__name__)
 

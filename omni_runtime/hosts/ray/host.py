@@ -11,16 +11,16 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError
 
-from ..deploy.placement import WorkerPlan
-from ..deploy.schema import DeployConfig
-from ..errors import EngineDeadError
-from .base import Host, Listener, StartClock, addresses_of
-from .messages import Address, Message
-from .profiling import Recording
-from .ray_actor import CONCURRENCY_GROUPS, SharedCommits, StageActor, make_parcel, send_to_actor
-from .ray_placement import actor_options
-from .ray_start import ray_session
-from .ray_supervisor import ANSWER_TIMEOUT_S, Supervisor, download_seconds, require_ray
+from ...deploy.placement import WorkerPlan
+from ...deploy.schema import DeployConfig
+from ...errors import EngineDeadError
+from ...profiling.recording import Recording
+from ...wire.messages import Address, Message
+from ..base import Host, Listener, StartClock, addresses_of
+from .actor import CONCURRENCY_GROUPS, SharedCommits, StageActor, make_parcel, send_to_actor
+from .placement import actor_options
+from .start import ray_session
+from .supervisor import ANSWER_TIMEOUT_S, Supervisor, download_seconds, require_ray
 
 
 class RayHost(Host):

@@ -9,9 +9,9 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ..deploy.placement import WorkerPlan
-from ..errors import ConfigError
-from .base import StartClock
+from ...deploy.placement import WorkerPlan
+from ...errors import ConfigError
+from ..base import StartClock
 
 _RESERVE_TIMEOUT_S = 10
 

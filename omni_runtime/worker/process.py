@@ -12,12 +12,12 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import StageConfig, import_stage
 from ..errors import ConfigError, EngineDeadError
 from ..hub import Agree
+from ..profiling import recording as profiling
+from ..profiling.recording import Recording
 from ..stage import Stage, StageContext
-from . import profiling
+from ..wire.messages import Address, Message
 from .cores import CoreBoard
-from .messages import Address, Message
-from .profiling import Recording
-from .runner import StageRunner
+from .stage_thread import StageRunner
 
 Send = Callable[[Address, list[Message]], tuple[int, int]]
 """Returns how many bytes went inline, and how many through shared memory."""

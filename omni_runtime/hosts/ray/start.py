@@ -14,7 +14,7 @@ import psutil
 import ray
 from ray._private import auto_init_hook, ray_constants, services
 
-from ..errors import ConfigError
+from ...errors import ConfigError
 from .reaper import children_end_with
 
 _MIN_STORE_BYTES, _MAX_STORE_BYTES = 80 * 2**20, 2 * 2**30

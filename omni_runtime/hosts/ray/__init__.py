@@ -1,0 +1,1 @@
+"""Workers as Ray actors. No other package imports Ray."""

@@ -1,0 +1,1 @@
+"""What each stage did and when: the timeline, and torch's traces."""

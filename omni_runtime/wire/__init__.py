@@ -1,0 +1,1 @@
+"""What crosses between processes: messages, and how they are packed and gathered."""
