@@ -1,4 +1,4 @@
-"""The real coordinator, stage drivers and scheduler on one thread, over a network that misbehaves.
+"""The real coordinator, stage loops and scheduler on one thread, over a network that misbehaves.
 
 The stages draw at random and ignore their seeds, so a reply stays whole across a fault only if
 its draws are forced. Each sample carries a checksum of all the codes before it.
@@ -21,7 +21,7 @@ from omni_runtime.profiling.timeline import Recorder
 from omni_runtime.prompts import ParsedPrompt, Prompt
 from omni_runtime.stage import Chunk, Stage, StageContext
 from omni_runtime.wire.messages import CALLER
-from omni_runtime.worker.stage_loop import StageDriver
+from omni_runtime.worker.stage_loop import StageLoop
 
 PAGES, PAGE_SIZE = 24, 4
 KILL, RAISE = 901, 902
@@ -180,7 +180,7 @@ class Simulation:
         self.plans = {address: plan for plan in plans for address in addresses_of(plan)}
         self.coordinator = Coordinator(config, plans, self)
         self.wires, self.jobs = defaultdict(deque), defaultdict(list)
-        self.drivers, self.stages, self.replies = {}, {}, []
+        self.loops, self.stages, self.replies = {}, {}, []
         self.unnoticed = set()
         for address in self.plans:
             self.start(address)
@@ -190,7 +190,7 @@ class Simulation:
 
     def start(self, address):
         self.stages[address] = (Thinker, Talker, Vocoder)[address[0]](self.rng)
-        self.drivers[address] = StageDriver(
+        self.loops[address] = StageLoop(
             self.plans[address].name,
             self.stages[address],
             lambda to, messages: self.send(to, messages, address),
@@ -201,7 +201,7 @@ class Simulation:
 
     def kill(self, address):
         """Some of what it had sent still arrives."""
-        del self.drivers[address], self.stages[address]
+        del self.loops[address], self.stages[address]
         self.jobs.pop(address, None)
         for (source, _), wire in self.wires.items():
             for _ in range(self.rng.randint(0, len(wire)) if source == address else 0):
@@ -239,8 +239,8 @@ class Simulation:
         messages, to = self.wires[ends].popleft(), ends[1]
         if to == CALLER:
             self.coordinator.on_messages(messages)
-        elif to in self.drivers:
-            self.drivers[to].handle(messages)
+        elif to in self.loops:
+            self.loops[to].handle(messages)
             if then_turn:
                 self.turn(to)
 
@@ -251,7 +251,7 @@ class Simulation:
 
     def turn(self, address):
         try:
-            self.drivers[address].turn()
+            self.loops[address].turn()
         except Killed:
             self.kill(address)
 
@@ -265,9 +265,7 @@ class Simulation:
         choices += [
             (self.turn, a) for a, s in self.stages.items() if a not in frozen and s.has_work()
         ]
-        choices += [
-            (self.revive, a) for a in self.plans if a not in self.drivers and a not in frozen
-        ]
+        choices += [(self.revive, a) for a in self.plans if a not in self.loops and a not in frozen]
         unread = [r for r in self.replies if r.num_read < len(r.deltas) and is_reading(r)]
         choices += [(self.read, reply) for reply in unread]
         if choices:
@@ -283,7 +281,7 @@ class Simulation:
             for jobs in self.jobs.values():
                 while jobs:
                     jobs.pop(0)()()
-        for address in list(self.drivers):
+        for address in list(self.loops):
             self.turn(address)
 
     def settle(self, ticks=40, **options):
@@ -298,7 +296,7 @@ class Simulation:
             reply.check()
         for address, stage in self.stages.items():
             assert not stage.live
-            assert not self.drivers[address]._runs, "something is still kept for a replay"
+            assert not self.loops[address]._runs, "something is still kept for a replay"
             assert address[0] or stage.scheduler.num_free_pages == PAGES
         assert not self.coordinator._router.attempts
         assert not any(replica.tickets for replica in self.coordinator._router.replicas)

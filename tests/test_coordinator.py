@@ -33,8 +33,8 @@ def test_every_request_ends_once_and_whole_whatever_the_order(seed, monkeypatch)
             simulation.submit(prompt, rng.randint(1, 30), modalities)
         elif luck < 0.015 and simulation.replies:
             simulation.abort(rng.choice(simulation.replies[-6:]))
-        elif luck < 0.018 and simulation.drivers:
-            simulation.kill(rng.choice(list(simulation.drivers)))
+        elif luck < 0.018 and simulation.loops:
+            simulation.kill(rng.choice(list(simulation.loops)))
         elif luck < 0.04 and wires:
             wire = simulation.wires[rng.choice(wires)]
             wire.insert(rng.randint(1, len(wire)), wire[0])
@@ -145,7 +145,7 @@ def test_after_a_cuda_error_requests_wait_for_the_next_process():
     for _ in range(2):
         simulation.submit([1], 9)
     simulation.settle(ticks=1)
-    assert "CUDA error" in simulation.drivers[THINKER].fatal_error
+    assert "CUDA error" in simulation.loops[THINKER].fatal_error
     simulation.kill(THINKER)
     simulation.check()
     assert not errors(simulation)
@@ -172,7 +172,7 @@ def test_a_producer_with_too_much_to_keep_waits_for_its_consumer(monkeypatch):
     simulation.settle(frozen=[TALKER])
     assert len(reply.deltas) == 6
     simulation.check()
-    assert simulation.drivers[THINKER].totals["stepped"] == 30
+    assert simulation.loops[THINKER].totals["stepped"] == 30
 
 
 def test_many_requests_share_one_cap_on_what_is_kept_for_a_replay(monkeypatch):
@@ -182,13 +182,13 @@ def test_many_requests_share_one_cap_on_what_is_kept_for_a_replay(monkeypatch):
         simulation.submit([1], 20)
     for step in range(200):
         simulation.lockstep()
-        most = max(most, sum(len(r._kept) for r in simulation.drivers[THINKER]._runs.values()))
+        most = max(most, sum(len(r._kept) for r in simulation.loops[THINKER]._runs.values()))
         if step == 30:
             simulation.kill(TALKER)
     simulation.check()
     assert not errors(simulation)
     assert 20 < most <= 36  # Of 120 chunks, which count for 1,000 bytes or more.
-    assert not simulation.drivers[THINKER]._kept.num_bytes
+    assert not simulation.loops[THINKER]._kept.num_bytes
 
 
 def test_a_stage_that_cannot_start_again_fails_requests_at_once_until_it_does():

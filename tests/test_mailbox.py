@@ -10,7 +10,7 @@ from omni_runtime.stage import Chunk
 from omni_runtime.wire.mailbox import Mailbox
 from omni_runtime.wire.messages import Hop, Open, Route
 from omni_runtime.wire.outbox import Outbox
-from omni_runtime.worker.attempt import KeptByAll, Run
+from omni_runtime.worker.attempt import Attempt, KeptByAll
 
 
 def test_an_urgent_item_takes_the_waiting_ones_with_it():
@@ -36,7 +36,7 @@ def test_an_item_leaves_after_its_interval_or_at_the_timeout():
 def test_only_the_middle_of_a_text_waits(is_streamed, interval_s):
     sent, hop = [], Hop(1, 0, 0, None, True, False, 64, SamplingParams())
     outbox = Outbox(lambda _, messages: sent.extend(messages), pytest.fail)
-    run = Run(Open(1, Route("r", 1, [hop], is_streamed=is_streamed)), outbox, True, KeptByAll())
+    run = Attempt(Open(1, Route("r", 1, [hop], is_streamed=is_streamed)), outbox, True, KeptByAll())
     parts = [{}, {"text": "a"}, {"text": "b"}, {"audio": np.zeros(4)}, {"finish_reason": "stop"}]
     for part in parts:
         run.emit(Chunk("1", **part), 0)

@@ -186,7 +186,7 @@ def test_a_videos_sound_is_heard_on_request(request, omni, family, runs):
     silent, *hearing = omni.generate([asked, asked | heard, verbatim | heard], SHORT)
     with start(request, family, **heard) as by_default:
         assert by_default.generate(asked, SHORT)[0].prompt_token_ids == hearing[0].prompt_token_ids
-        tokenizer = by_default._coordinator.host._workers[0][1]._runners[0]._stage._family.tokenizer
+        tokenizer = by_default._coordinator.host._workers[0][1]._threads[0]._stage._family.tokenizer
     sign = {"vlm": ' samples"', "minicpmo": "</image><|audio_start|><unk>"}[family]
     counts = [
         tokenizer.decode(item.prompt_token_ids, False).count(sign) for item in (silent, *hearing)
@@ -209,7 +209,7 @@ def test_a_long_encoding_shares_the_thinker_and_stops_on_abort(tiny_vlm, monkeyp
         Omni(tiny_vlm, executor="inline", output_modalities=["text"]) as omni,
         ThreadPoolExecutor() as pool,
     ):
-        cache = omni._coordinator.host._workers[0][1]._runners[0]._stage._intake._cache
+        cache = omni._coordinator.host._workers[0][1]._threads[0]._stage._intake._cache
         long = pool.submit(omni.generate, chat(media("video", video)), SHORT)
         wait_until(lambda: encoded)
         (long_id,) = (ticket.request_id for ticket in omni._coordinator._admitted)

@@ -10,7 +10,7 @@ from ..media.meter import Meter, StopDecoding
 from ..media.settings import MediaReading
 from ..prompt_media import decode_media, decode_voice, estimate_media
 from ..prompts import ParsedPrompt, Prompt
-from ..worker.thread_pool import Lane
+from ..worker.thread_pool import ThreadPool
 from .media_budget import MediaBudget, Share
 from .ticket import Ticket
 
@@ -47,7 +47,10 @@ class MediaDecoder:
         total = max(settings.max_total_decoded_bytes, self._limit)
         self._budget = MediaBudget(total, small=min(_LARGE_BYTES, total // 8))
         # Two lanes, so that a refusal does not queue behind long files.
-        self._headers, self._decoding = Lane("media-headers", _THREADS), Lane("media", _THREADS)
+        self._headers, self._decoding = (
+            ThreadPool("media-headers", _THREADS),
+            ThreadPool("media", _THREADS),
+        )
         self._jobs: dict[Ticket, _Job] = {}
         self._lingering: dict[_Job, int] = {}
 

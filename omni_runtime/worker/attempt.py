@@ -32,7 +32,7 @@ class KeptByAll:
     num_bytes: int = 0
 
 
-class Run:
+class Attempt:
     def __init__(
         self, opening: Open, outbox: Outbox, async_chunk: bool, kept_by_all: KeptByAll
     ) -> None:

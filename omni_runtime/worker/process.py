@@ -12,12 +12,12 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import StageConfig, import_stage
 from ..errors import ConfigError, EngineDeadError
 from ..hub import Agree
-from ..profiling import recording as profiling
+from ..profiling import recording
 from ..profiling.recording import Recording
 from ..stage import Stage, StageContext
 from ..wire.messages import Address, Message
 from .cores import CoreBoard
-from .stage_thread import StageRunner
+from .stage_thread import StageThread
 
 Send = Callable[[Address, list[Message]], tuple[int, int]]
 """Returns how many bytes went inline, and how many through shared memory."""
@@ -44,14 +44,14 @@ class Worker:
             s.stage_id: {} for s in plan.stages
         }
         self._sending = {stage.stage_id: threading.RLock() for stage in plan.stages}
-        self._runners = {
-            stage.stage_id: StageRunner(
+        self._threads = {
+            stage.stage_id: StageThread(
                 stage.name, board, partial(self._route, stage.stage_id), async_chunk, is_replaceable
             )
             for stage in plan.stages
         }
         self._loading = {
-            self._runners[stage.stage_id].start(partial(self._build, stage)): stage
+            self._threads[stage.stage_id].start(partial(self._build, stage)): stage
             for stage in plan.stages
         }
 
@@ -63,7 +63,7 @@ class Worker:
             gpu_memory_utilization=share or 0.0,
             share_cores=partial(self._board.claim, config.max_threads),
             idle=self._board.idle,
-            note=self._runners[config.stage_id].recorder.note,
+            note=self._threads[config.stage_id].recorder.note,
             revision=config.revision,
             agree_on_commit=self._agree_on_commit,
         )
@@ -92,7 +92,7 @@ class Worker:
     def _send_and_count(self, source: int, address: Address, messages: list[Message]) -> None:
         (stage_id, replica), began = address, time.perf_counter()
         inline = shared = 0
-        if stage_id in self._runners and replica == self._plan.replica:
+        if stage_id in self._threads and replica == self._plan.replica:
             self.deliver(stage_id, messages)
         else:
             inline, shared = self._send(address, messages)
@@ -106,7 +106,7 @@ class Worker:
         sent["send_s"] += time.perf_counter() - began
 
     def deliver(self, stage_id: int, messages: list[Message]) -> None:
-        self._runners[stage_id].deliver(messages)
+        self._threads[stage_id].deliver(messages)
 
     def status(self) -> dict[int, dict[str, Any]]:
         for lock in self._sending.values():  # The caller may have a chunk that is not counted yet.
@@ -114,29 +114,29 @@ class Worker:
                 lock.release()
         devices = {stage.stage_id: self._plan.device_of(stage) for stage in self._plan.stages}
         return {
-            stage_id: runner.status()
+            stage_id: thread.status()
             | {"pid": os.getpid(), "device": devices[stage_id]}
             | {"edges": {to: dict(sent) for to, sent in dict(self._edges[stage_id]).items()}}
-            for stage_id, runner in self._runners.items()
+            for stage_id, thread in self._threads.items()
         }
 
     def problem(self, step_timeout: float) -> str | None:
-        problems = (runner.problem(step_timeout) for runner in self._runners.values())
+        problems = (thread.problem(step_timeout) for thread in self._threads.values())
         return next(filter(None, problems), None)
 
     def profile(self, start: bool, stage_ids: list[int]) -> dict[int, Recording]:
         """Start or stop recording these stages. Stopping returns what was recorded."""
         recordings = {}
-        for stage_id, runner in self._runners.items():
-            if stage_id in stage_ids and runner.recorder.is_on != start:
-                action = profiling.start if start else profiling.stop
-                if recording := runner.call(partial(action, runner.recorder)).result():
-                    recordings[stage_id] = recording
+        for stage_id, thread in self._threads.items():
+            if stage_id in stage_ids and thread.recorder.is_on != start:
+                action = recording.start if start else recording.stop
+                if recorded := thread.call(partial(action, thread.recorder)).result():
+                    recordings[stage_id] = recorded
         return recordings
 
     def stop(self) -> None:
         loaded = all(future.done() for future in self._loading)
-        for runner in self._runners.values():
-            if runner.recorder.is_on:  # Or torch would refuse the next engine its trace.
-                runner.call(partial(profiling.stop, runner.recorder)).result(_STOP_TIMEOUT_S)
-            runner.stop(_STOP_TIMEOUT_S if loaded else 0)
+        for thread in self._threads.values():
+            if thread.recorder.is_on:  # Or torch would refuse the next engine its trace.
+                thread.call(partial(recording.stop, thread.recorder)).result(_STOP_TIMEOUT_S)
+            thread.stop(_STOP_TIMEOUT_S if loaded else 0)

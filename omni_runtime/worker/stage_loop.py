@@ -1,4 +1,4 @@
-"""Takes one stage through its messages and steps. It has no thread: the runner lends it one."""
+"""Takes one stage through its messages and steps. It has no thread: a `StageThread` lends it one."""
 
 import logging
 import sys
@@ -28,7 +28,7 @@ from ..wire.messages import (
     Open,
 )
 from ..wire.outbox import Outbox
-from .attempt import KeptByAll, Run
+from .attempt import Attempt, KeptByAll
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +39,10 @@ TOTALS = ("requests", "steps", "stepped", "busy_s", "prepare_s")
 """`stepped` adds up the requests that were running at each step."""
 
 Job = Callable[[], Callable[[], None]]
-"""Runs on any thread, and returns what is left to do on the driver's."""
+"""Runs on any thread, and returns what is left to do on the loop's."""
 
 
-class StageDriver:
+class StageLoop:
     def __init__(
         self,
         name: str,
@@ -60,11 +60,11 @@ class StageDriver:
         self._recorder, self._async_chunk = recorder, async_chunk
         self._before_step = before_step
         self._outbox = Outbox(send, self._on_unsendable)
-        self._runs: dict[int, Run] = {}
+        self._runs: dict[int, Attempt] = {}
         self._kept = KeptByAll()
-        self._in_stage: dict[str, Run] = {}
-        self._with_input: dict[int, Run] = {}
-        self._in_prepare: set[Run] = set()
+        self._in_stage: dict[str, Attempt] = {}
+        self._with_input: dict[int, Attempt] = {}
+        self._in_prepare: set[Attempt] = set()
         self._num_preparing = 0
         self.load = {"running": 0, "waiting": 0}
         self.totals: dict[str, float] = dict.fromkeys(TOTALS, 0)
@@ -112,12 +112,12 @@ class StageDriver:
             if run := self._in_stage.get(chunk.request_id):
                 self._guarded(run, self._emit, run, chunk)
 
-    def _end_wait(self, run: Run, now: float) -> None:
+    def _end_wait(self, run: Attempt, now: float) -> None:
         if run.waiting_since is not None:
             self._recorder.span(run.request_id, "queued", run.waiting_since, now)
             run.waiting_since = None
 
-    def _emit(self, run: Run, chunk: Chunk) -> None:
+    def _emit(self, run: Attempt, chunk: Chunk) -> None:
         if chunk.audio is not None and np.ndim(chunk.audio) != 1:
             raise ValueError(f"audio must be 1-D, not of shape {tuple(np.shape(chunk.audio))}")
         run.waiting_since = None
@@ -127,7 +127,7 @@ class StageDriver:
             self.totals["requests"] += 1
         self._update_hold(run)
 
-    def _update_hold(self, run: Run) -> None:
+    def _update_hold(self, run: Attempt) -> None:
         if run.name in self._in_stage and run.is_held != run.is_ahead:
             run.is_held = not run.is_held
             self._stage.hold(run.name, run.is_held)
@@ -138,7 +138,7 @@ class StageDriver:
             if not run.input:
                 self._with_input.pop(run.id, None)
 
-    def _feed_run(self, run: Run) -> None:
+    def _feed_run(self, run: Attempt) -> None:
         while run.input and run.is_finished:  # It ended early, and must not hold up its producer.
             run.take()
         while run.input and run.is_added and not (run.is_held or self._stage.is_full(run.name)):
@@ -159,7 +159,7 @@ class StageDriver:
                 elif isinstance(message, Check):
                     self._outbox.put(CALLER, Lost(message.run))
 
-    def _handle_for(self, run: Run, message: Numbered | Ack | Check | Abort) -> None:
+    def _handle_for(self, run: Attempt, message: Numbered | Ack | Check | Abort) -> None:
         if isinstance(message, Numbered):
             self._receive(run, message)
         elif isinstance(message, Ack):
@@ -172,7 +172,7 @@ class StageDriver:
             run.report()
         self._update_hold(run)
 
-    def _receive(self, run: Run, message: Numbered) -> None:
+    def _receive(self, run: Attempt, message: Numbered) -> None:
         if message.number > run.received:
             self._lose(run)
         elif message.number == run.received:  # Else it is a repeat.
@@ -182,13 +182,15 @@ class StageDriver:
                 self._recorder.transfer(run.request_id, message.number, message.made_at)
 
     def _open(self, opening: Open) -> None:
-        self._runs[opening.run] = run = Run(opening, self._outbox, self._async_chunk, self._kept)
+        self._runs[opening.run] = run = Attempt(
+            opening, self._outbox, self._async_chunk, self._kept
+        )
         self._num_preparing += 1
         request = run.request(opening, lambda: run.id not in self._runs)
         is_heavy = bool(opening.prompt.media if opening.prompt else opening.voice)
         self._run_beside(partial(self._prepare, run, request), is_heavy)
 
-    def _prepare(self, run: Run, request: Request) -> Callable[[], None]:
+    def _prepare(self, run: Attempt, request: Request) -> Callable[[], None]:
         if request.is_dropped():
             return lambda: None
         began = time.time()
@@ -207,7 +209,9 @@ class StageDriver:
         now = time.monotonic()
         return max((now - run.dropped_at for run in self._in_prepare.copy()), default=0)
 
-    def _add(self, run: Run, request: Request, prepared: Any, began: float, ended: float) -> None:
+    def _add(
+        self, run: Attempt, request: Request, prepared: Any, began: float, ended: float
+    ) -> None:
         self.totals["prepare_s"] += ended - began
         if run.id not in self._runs:
             return
@@ -219,13 +223,13 @@ class StageDriver:
         run.is_added, run.waiting_since = True, ended
         self._stage.add(request, prepared)
 
-    def _guarded(self, run: Run, action: Callable[..., None], *args: Any) -> None:
+    def _guarded(self, run: Attempt, action: Callable[..., None], *args: Any) -> None:
         try:
             action(*args)
         except STAGE_ERRORS as error:
             self._fail(run, error)
 
-    def _drop(self, run: Run) -> None:
+    def _drop(self, run: Attempt) -> None:
         if self._runs.pop(run.id, None) is None:
             return
         run.dropped_at = time.monotonic()
@@ -239,11 +243,11 @@ class StageDriver:
             except STAGE_ERRORS:
                 logger.exception("Stage '%s' could not drop a request", self._name)
 
-    def _lose(self, run: Run) -> None:
+    def _lose(self, run: Attempt) -> None:
         self._outbox.put(CALLER, Lost(run.id))
         self._drop(run)
 
-    def _fail(self, run: Run, error: BaseException) -> None:
+    def _fail(self, run: Attempt, error: BaseException) -> None:
         if run.id not in self._runs:
             return
         is_bad_input = isinstance(error, InputError)
@@ -277,7 +281,7 @@ class StageDriver:
                 self._fail(run, error)
 
 
-def _lacks_input(run: Run, check: Check) -> bool:
+def _lacks_input(run: Attempt, check: Check) -> bool:
     if run.hop.input is None or run.is_finished:
         return False
     return not run.has_all_input if check.num_sent is None else check.num_sent > run.received

@@ -14,14 +14,14 @@ from ..profiling.timeline import Recorder
 from ..stage import Stage
 from ..wire.messages import Address, Message
 from .cores import CoreBoard
-from .stage_loop import STAGE_ERRORS, Job, StageDriver
-from .thread_pool import Lane
+from .stage_loop import STAGE_ERRORS, Job, StageLoop
+from .thread_pool import ThreadPool
 
 _PREPARE_THREADS, _MEDIA_THREADS = 2, 4
 _EXIT_TIMEOUT_S = 20
 
 
-class StageRunner:
+class StageThread:
     """All state belongs to the step thread; other threads reach it through the inbox."""
 
     def __init__(
@@ -35,9 +35,9 @@ class StageRunner:
         self._is_replaceable = is_replaceable
         self._name, self._board, self._send, self._async_chunk = name, board, send, async_chunk
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        # Two lanes, so that a text prompt never queues behind someone's video or voice.
-        self._media_lane = Lane(f"{name}-media", _MEDIA_THREADS)
-        self._light_lane = Lane(f"{name}-prepare", _PREPARE_THREADS)
+        # Two pools, so that a text prompt never queues behind someone's video or voice.
+        self._media_pool = ThreadPool(f"{name}-media", _MEDIA_THREADS)
+        self._light_pool = ThreadPool(f"{name}-prepare", _PREPARE_THREADS)
         self._stopping = False
         self._turn_began: float | None = None
         self.recorder = Recorder()
@@ -51,7 +51,7 @@ class StageRunner:
         return loaded
 
     def deliver(self, messages: list[Message]) -> None:
-        self._inbox.put(lambda: self._driver.handle(messages))
+        self._inbox.put(lambda: self._loop.handle(messages))
 
     def call(self, function: Callable[[], Any]) -> Future[Any]:
         """Run a function on the step thread, between two steps."""
@@ -64,15 +64,15 @@ class StageRunner:
         _fulfil(result, function)
 
     def status(self) -> dict[str, Any]:
-        return {"voices": self._voices, **self._driver.load, **self._driver.totals}
+        return {"voices": self._voices, **self._loop.load, **self._loop.totals}
 
     def problem(self, step_timeout: float) -> str | None:
         """Why the process should be replaced, if it should."""
         if (began := self._turn_began) is not None and time.monotonic() - began > step_timeout:
             return f"a step has been stuck for more than step_timeout ({step_timeout:g} s)"
-        if self._driver.seconds_prepared_in_vain() > step_timeout:
+        if self._loop.seconds_prepared_in_vain() > step_timeout:
             return f"a prepare has outlasted its request by step_timeout ({step_timeout:g} s)"
-        return self._driver.fatal_error
+        return self._loop.fatal_error
 
     def stop(self, timeout: float) -> None:
         self._stopping = True
@@ -86,7 +86,7 @@ class StageRunner:
     def _load(self, build: Callable[[], Stage]) -> None:
         self._stage = stage = build()
         self._voices = stage.voices()
-        self._driver = StageDriver(
+        self._loop = StageLoop(
             self._name,
             stage,
             self._send,
@@ -110,9 +110,9 @@ class StageRunner:
                 action()
                 del action  # It holds its messages, and so their shared memory.
             self._turn_began = time.monotonic()
-            busy = self._driver.turn()
+            busy = self._loop.turn()
         self._board.set_busy(False)
-        for name in ("_stage", "_driver"):  # Frees the weights, even if the engine is kept.
+        for name in ("_stage", "_loop"):  # Frees the weights, even if the engine is kept.
             vars(self).pop(name, None)
 
     def _run_beside(self, job: Job, is_heavy: bool) -> None:
@@ -125,7 +125,7 @@ class StageRunner:
             if is_heavy:
                 release_freed_memory()
 
-        (self._media_lane if is_heavy else self._light_lane).submit(run)
+        (self._media_pool if is_heavy else self._light_pool).submit(run)
 
 
 def _fulfil(future: Future[Any], function: Callable[[], Any]) -> None:

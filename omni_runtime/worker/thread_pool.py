@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 
-class Lane:
+class ThreadPool:
     """Runs jobs in order of arrival. A job must not raise.
 
     A thread that has used torch keeps an OpenMP team until it exits. With more such threads than
