@@ -12,9 +12,9 @@ import torch
 from tokenizers import Tokenizer
 
 import omni_deploy_configs
-from omni_runtime.engine.decoder import Decoder
+from omni_runtime.engine.loading.weights import Weights
+from omni_runtime.engine.model.decoder import Decoder
 from omni_runtime.engine.sequence import Sequence
-from omni_runtime.engine.weights import Weights
 from omni_runtime.errors import suggest
 from omni_runtime.hub import read_json
 from omni_runtime.prompts import HEAR_VIDEOS

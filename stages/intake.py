@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from omni_runtime.engine.engine import Engine
-from omni_runtime.engine.loop_penalty import LoopPenalty
-from omni_runtime.engine.loops import LoopWatch
+from omni_runtime.engine.sampling.loop_penalty import LoopPenalty
+from omni_runtime.engine.sampling.loops import LoopWatch
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Audio
 from omni_runtime.stage import Chunk, InputError, Prompt, Request, SamplingParams

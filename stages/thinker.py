@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from pydantic import NonNegativeInt, field_validator
 
-from omni_runtime.engine.checkpoint import open_weights
 from omni_runtime.engine.engine import Engine
+from omni_runtime.engine.loading.checkpoint import open_weights
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.hub import Repository, read_json

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from omni_runtime.engine.checkpoint import shard_names
+from omni_runtime.engine.loading.checkpoint import shard_names
 from omni_runtime.hub import Repository, read_json
 from omni_runtime.media import Audio
 from omni_runtime.stage import ConfigError, InputError, StageContext

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from omni_runtime import Omni, SamplingParams
-from omni_runtime.engine import fast_paths
+from omni_runtime.engine.gpu import fast_paths
 from omni_runtime.samples import sample_image
 from omni_runtime.stage import SAMPLE_RATE, Chunk, Prompt, Request, Stage, StageContext
 from omni_stages.minicpmo.config import ModelConfig

@@ -5,7 +5,7 @@ from tiny_models import byte_tokenizer
 from tokenizers import Tokenizer, decoders, models
 
 from omni_runtime import SamplingParams
-from omni_runtime.engine.detokenizer import Detokenizer
+from omni_runtime.engine.sampling.detokenizer import Detokenizer
 
 BYTES = byte_tokenizer()
 

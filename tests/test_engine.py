@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from tiny_models import TEXT_SIZES, randomise
 
 from omni_runtime import ConfigError, InputError, SamplingParams
-from omni_runtime.engine.checkpoint import Checkpoint
-from omni_runtime.engine.decoder import Decoder
 from omni_runtime.engine.engine import Engine
+from omni_runtime.engine.loading.checkpoint import Checkpoint
+from omni_runtime.engine.model.decoder import Decoder
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.hub import Repository

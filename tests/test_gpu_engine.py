@@ -30,10 +30,10 @@ from tiny_engine import (
 )
 
 from omni_runtime.deploy.loader import load_deploy_config
-from omni_runtime.engine import fast_paths
-from omni_runtime.engine.attention import attend_singly
-from omni_runtime.engine.decode_graphs import DecodeGraphs
-from omni_runtime.engine.sampler import shape_logits
+from omni_runtime.engine.gpu import fast_paths
+from omni_runtime.engine.gpu.decode_graphs import DecodeGraphs
+from omni_runtime.engine.model.attention import attend_singly
+from omni_runtime.engine.sampling.sampler import shape_logits
 from omni_runtime.engine.sequence import CrossSpan
 from omni_runtime.engine.transfer import upload
 from omni_stages.minicpmo.code_sampling import shape_code_logits
@@ -183,7 +183,7 @@ def test_a_faulty_graph_is_replaced_by_the_plain_step(monkeypatch, caplog, fault
 
 def test_padded_attention_that_ignores_its_mask_is_noticed(monkeypatch, caplog):
     turn_on_fast_paths(monkeypatch)
-    unmasked = "omni_runtime.engine.decode_graphs.attend_singly"
+    unmasked = "omni_runtime.engine.gpu.decode_graphs.attend_singly"
     monkeypatch.setattr(unmasked, lambda queries, pages, _: attend_singly(queries, pages, None))
     assert engine_for(random_decoder(dtype=torch.bfloat16)).graphs is None
     assert "differs" in caplog.text

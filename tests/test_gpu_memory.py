@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from omni_runtime.engine.memory import spare_bytes
+from omni_runtime.engine.cache.memory import spare_bytes
 
 # Each stage's share of 10,000 bytes, and its weights.
 STAGES = {"thinker": (0.62, 4200), "talker": (0.08, 200), "token2wav": (0.22, 400)}
@@ -17,7 +17,7 @@ class Card:
     def __init__(self, monkeypatch):
         self.used, self.waited = {}, 0.0
         monkeypatch.setattr("torch.cuda.mem_get_info", self._info)
-        monkeypatch.setattr("omni_runtime.engine.memory.time.sleep", self._sleep)
+        monkeypatch.setattr("omni_runtime.engine.cache.memory.time.sleep", self._sleep)
 
     def _info(self, device):
         return 10_000 - sum(self.used.values()), 10_000

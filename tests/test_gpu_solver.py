@@ -4,7 +4,7 @@ import pytest
 import torch
 from gpu_stand_ins import DEVICES, MetaCard, Recording, capture_with
 
-from omni_runtime.engine.weights import RandomWeights
+from omni_runtime.engine.loading.weights import RandomWeights
 from omni_stages.minicpmo.token2wav.files import FlowConfig
 from omni_stages.minicpmo.token2wav.flow import Flow, FlowCall, count_slots
 from omni_stages.minicpmo.token2wav.layers import Reader

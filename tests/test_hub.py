@@ -12,7 +12,7 @@ from helpers import TOY, build_stage
 from omni_runtime import ConfigError, Omni, SamplingParams
 from omni_runtime.cli import main
 from omni_runtime.deploy.loader import load_deploy_config
-from omni_runtime.engine.checkpoint import shard_names
+from omni_runtime.engine.loading.checkpoint import shard_names
 from omni_runtime.hub import Repository, read_json
 from omni_stages.piper.voices import find_voice
 from omni_stages.thinker import Thinker

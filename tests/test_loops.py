@@ -8,8 +8,8 @@ import re
 import pytest
 
 from omni_runtime import SamplingParams
-from omni_runtime.engine.loop_penalty import LoopPenalty
-from omni_runtime.engine.loops import LoopWatch
+from omni_runtime.engine.sampling.loop_penalty import LoopPenalty
+from omni_runtime.engine.sampling.loops import LoopWatch
 from omni_runtime.sampling_params import with_defaults
 
 PIECES = ["<end>"]

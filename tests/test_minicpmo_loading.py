@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from tiny_minicpmo import CONFIG, hum, write_graph, write_shards
 
 from omni_runtime import ConfigError, SamplingParams
-from omni_runtime.engine.weights import Weights
+from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.media import load_audio
 from omni_runtime.stage import Prompt, Request
 from omni_stages.minicpmo.config import ImageConfig, ModelConfig

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from tiny_engine import assert_same, engine_for, random_decoder, random_ids, request, run
 
-from omni_runtime.engine import linear
-from omni_runtime.engine.decoder import default_rope_frequencies
-from omni_runtime.engine.linear import decoder_projection, quantize
+from omni_runtime.engine.model import linear
+from omni_runtime.engine.model.decoder import default_rope_frequencies
+from omni_runtime.engine.model.linear import decoder_projection, quantize
 from omni_runtime.engine.native.arena import Arena
 from omni_runtime.engine.native.library import best_kernels, load_build
 from omni_runtime.engine.native.matrix import PackedLinear

@@ -12,10 +12,10 @@ from tiny_minicpmo import CONFIG
 from tiny_models import TEXT_SIZES, randomise
 
 from omni_runtime import ConfigError, Omni, SamplingParams
-from omni_runtime.engine import linear
-from omni_runtime.engine.decoder import Decoder
+from omni_runtime.engine.loading.weights import RandomWeights, StateDict
+from omni_runtime.engine.model import linear
+from omni_runtime.engine.model.decoder import Decoder
 from omni_runtime.engine.native.library import load_build
-from omni_runtime.engine.weights import RandomWeights, StateDict
 from omni_runtime.stage import Chunk, Request
 from omni_stages.families.text_config import decoder_config
 from omni_stages.minicpmo.talker import MiniCPMOTalker

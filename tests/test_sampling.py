@@ -3,7 +3,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from omni_runtime import InputError, SamplingParams
-from omni_runtime.engine.sampler import keep_likeliest, sample
+from omni_runtime.engine.sampling.sampler import keep_likeliest, sample
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.sampling_params import with_defaults
 

@@ -5,11 +5,11 @@ import random
 import torch
 
 from omni_runtime import SamplingParams
-from omni_runtime.engine.decoder import Decoder, DecoderConfig, default_rope_frequencies
 from omni_runtime.engine.engine import Engine
+from omni_runtime.engine.loading.weights import RandomWeights
+from omni_runtime.engine.model.decoder import Decoder, DecoderConfig, default_rope_frequencies
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
-from omni_runtime.engine.weights import RandomWeights
 
 WIDTH, VOCAB = 64, 200
 

@@ -10,7 +10,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.torch import save_file
 
-from omni_runtime.engine.weights import RandomWeights
+from omni_runtime.engine.loading.weights import RandomWeights
 from omni_stages.minicpmo.config import ModelConfig
 from omni_stages.minicpmo.talker_model import TalkerModel
 from omni_stages.minicpmo.token2wav import files

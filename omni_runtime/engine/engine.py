@@ -9,16 +9,16 @@ import torch
 
 from ..errors import InputError, is_out_of_memory
 from ..stage import Logprob, SamplingParams
-from . import fast_paths
-from .attention import Attention, PagedAttention, packing_order
-from .cross_attention import plan_cross_attention
-from .decode_graphs import DecodeGraphs
-from .decoder import Decoder
-from .flash_attention import FLASH_PAGE_SIZE, FlashAttention, find_kernel
-from .inputs import embed, positions_of
-from .kv_cache import allocate_cache
-from .logprobs import top_logprobs
-from .sampler import LogitShaper, sample, shape_logits
+from .cache.kv_cache import allocate_cache
+from .gpu import fast_paths
+from .gpu.decode_graphs import DecodeGraphs
+from .gpu.flash_attention import FLASH_PAGE_SIZE, FlashAttention, find_kernel
+from .model.attention import Attention, PagedAttention, packing_order
+from .model.cross_attention import plan_cross_attention
+from .model.decoder import Decoder
+from .model.inputs import embed, positions_of
+from .sampling.logprobs import top_logprobs
+from .sampling.sampler import LogitShaper, sample, shape_logits
 from .scheduler import Scheduler, Slice
 from .sequence import Sequence
 from .settings import EngineSettings

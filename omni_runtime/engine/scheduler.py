@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass
 
-from .page_keys import page_keys
-from .pages import PagePool
+from .cache.page_keys import page_keys
+from .cache.pages import PagePool
 from .sequence import Sequence
 
 _STEPS_BEFORE_GROWING = 200

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 
 from ..sampling_params import SamplingParams
-from .loop_penalty import LoopPenalty
-from .loops import LoopWatch
+from .sampling.loop_penalty import LoopPenalty
+from .sampling.loops import LoopWatch
 
 
 @dataclass(frozen=True)

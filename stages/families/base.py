@@ -10,8 +10,8 @@ import jinja2
 import torch
 from transformers import AutoConfig, AutoProcessor
 
-from omni_runtime.engine.decoder import Decoder, DecoderConfig
-from omni_runtime.engine.weights import Weights
+from omni_runtime.engine.loading.weights import Weights
+from omni_runtime.engine.model.decoder import Decoder, DecoderConfig
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
 from ..family import (

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import Idefics3Model
 
-from omni_runtime.engine.weights import Weights
+from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.stage import InputError
 
 from ..family import Look, MediaItem

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import BaseImageProcessor, LlavaOnevisionModel
 
-from omni_runtime.engine.weights import Weights
+from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.media import Video
 from omni_runtime.stage import Prompt
 

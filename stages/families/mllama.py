@@ -14,8 +14,8 @@ from transformers.models.mllama.processing_mllama import (
     get_cross_attention_token_mask,
 )
 
+from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.sequence import CrossSpan, Sequence
-from omni_runtime.engine.weights import Weights
 from omni_runtime.stage import Prompt
 
 from ..family import Look, MediaItem, ModelInput

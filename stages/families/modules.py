@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_runtime.engine.weights import Weights
+from omni_runtime.engine.loading.weights import Weights
 
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 

@@ -12,8 +12,8 @@ from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
+from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.sequence import Sequence
-from omni_runtime.engine.weights import Weights
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError
 

@@ -7,7 +7,7 @@ import torch
 from transformers import SmolVLMModel
 from transformers.video_utils import VideoMetadata
 
-from omni_runtime.engine.weights import Weights
+from omni_runtime.engine.loading.weights import Weights
 
 from ..family import MediaItem
 from .idefics3 import Idefics3

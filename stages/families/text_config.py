@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from omni_runtime.engine.decoder import DecoderConfig, default_rope_frequencies
+from omni_runtime.engine.model.decoder import DecoderConfig, default_rope_frequencies
 from omni_runtime.stage import ConfigError
 
 # Each text model, and the plain one that it is built like.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from omni_runtime.engine import sampler
+from omni_runtime.engine.sampling import sampler
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.stage import SamplingParams
 

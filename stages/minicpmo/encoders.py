@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from transformers import WhisperFeatureExtractor
 
-from omni_runtime.engine.weights import Weights
+from omni_runtime.engine.loading.weights import Weights
 
 from .config import ImageConfig, ModelConfig
 from .hearing import SAMPLE_RATE, AudioTower, count_mel_frames

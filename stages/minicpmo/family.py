@@ -12,9 +12,9 @@ from pydantic import BaseModel, Field, ValidationError
 from transformers import Qwen3Config
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from omni_runtime.engine.decoder import Decoder, DecoderConfig
+from omni_runtime.engine.loading.weights import Weights
+from omni_runtime.engine.model.decoder import Decoder, DecoderConfig
 from omni_runtime.engine.sequence import Sequence
-from omni_runtime.engine.weights import Weights
 from omni_runtime.errors import first_problem
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError, Prompt

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from omni_runtime.engine.checkpoint import open_weights
 from omni_runtime.engine.engine import Engine
+from omni_runtime.engine.loading.checkpoint import open_weights
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.stage import (

@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from omni_runtime.engine.decoder import Decoder, DecoderConfig, default_rope_frequencies
+from omni_runtime.engine.loading.weights import Weights
+from omni_runtime.engine.model.decoder import Decoder, DecoderConfig, default_rope_frequencies
 from omni_runtime.engine.transfer import upload
-from omni_runtime.engine.weights import Weights
 
 from .config import ModelConfig
 from .projector import Projector

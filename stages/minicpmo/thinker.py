@@ -2,7 +2,7 @@
 
 import torch
 
-from omni_runtime.engine.checkpoint import open_weights
+from omni_runtime.engine.loading.checkpoint import open_weights
 from omni_runtime.hub import Repository
 
 from ..family import Family

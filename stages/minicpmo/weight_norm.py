@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from omni_runtime.engine.weights import Weights
+from omni_runtime.engine.loading.weights import Weights
 
 DIRECTION = "parametrizations.weight.original1"
 _LENGTH = "parametrizations.weight.original0"

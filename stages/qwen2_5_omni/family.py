@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import Qwen2_5OmniThinkerModel
 
+from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.sequence import Sequence
-from omni_runtime.engine.weights import Weights
 from omni_runtime.media import Audio
 from omni_runtime.stage import InputError
 

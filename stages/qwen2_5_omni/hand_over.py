@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from omni_runtime.engine.decoder import Decoder
+from omni_runtime.engine.model.decoder import Decoder
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.transfer import upload
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from omni_runtime.engine.checkpoint import open_weights
-from omni_runtime.engine.decoder import Decoder
 from omni_runtime.engine.engine import Engine
+from omni_runtime.engine.loading.checkpoint import open_weights
+from omni_runtime.engine.model.decoder import Decoder
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.stage import Chunk, InputError, Request, Stage, StageContext

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from pydantic import Field, PositiveInt
 
-from omni_runtime.engine.checkpoint import open_weights
+from omni_runtime.engine.loading.checkpoint import open_weights
 from omni_runtime.engine.settings import LoadFormat
 from omni_runtime.playback import Playback
 from omni_runtime.stage import (

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..attention import PagedAttention
+from ..model.attention import PagedAttention
 from .library import Layer, Step, address
 from .matrix import PackedLinear
 
 if TYPE_CHECKING:
-    from ..decoder import DecoderConfig, SelfLayer
+    from ..model.decoder import DecoderConfig, SelfLayer
 
 
 class FusedLayers:

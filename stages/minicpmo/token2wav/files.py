@@ -7,7 +7,7 @@ import torch
 import yaml
 from pydantic import PositiveFloat, PositiveInt
 
-from omni_runtime.engine.weights import StateDict
+from omni_runtime.engine.loading.weights import StateDict
 from omni_runtime.stage import ConfigError
 
 from ..config import Keys

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from omni_runtime.engine import fast_paths
+from omni_runtime.engine.gpu import fast_paths
 
 from .files import FlowConfig
 from .flow_encoder import KEPT_TAIL_FRAMES, LOOKAHEAD, EncoderState, FlowEncoder

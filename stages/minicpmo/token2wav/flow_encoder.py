@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from omni_runtime.engine.linear import Linear
+from omni_runtime.engine.model.linear import Linear
 from omni_runtime.engine.transfer import upload
 
 from .files import EncoderConfig, FlowConfig

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from omni_runtime.engine.linear import Linear
-from omni_runtime.engine.weights import Weights
+from omni_runtime.engine.loading.weights import Weights
+from omni_runtime.engine.model.linear import Linear
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from omni_runtime.engine.weights import RandomWeights, Weights
+from omni_runtime.engine.loading.weights import RandomWeights, Weights
 from omni_runtime.stage import ConfigError
 
 from ..weight_norm import DIRECTION

@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 import torch
 
-from omni_runtime.engine.weights import StateDict
+from omni_runtime.engine.loading.weights import StateDict
 from omni_runtime.stage import ConfigError
 
 from .layers import Reader

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from omni_runtime.engine import fast_paths
+from omni_runtime.engine.gpu import fast_paths
 from omni_runtime.engine.transfer import upload
 
 from .solver import BRANCHES, MELS, Solve, Solver, write_inputs

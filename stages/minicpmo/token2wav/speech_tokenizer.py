@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from omni_runtime.engine.linear import Linear
+from omni_runtime.engine.model.linear import Linear
 
 from .features import TOKENIZER_MELS
 from .layers import Reader, sinusoid_angles

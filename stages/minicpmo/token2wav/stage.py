@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from pydantic import Field, PositiveInt
 
-from omni_runtime.engine import fast_paths
-from omni_runtime.engine.memory import spare_bytes
+from omni_runtime.engine.cache.memory import spare_bytes
+from omni_runtime.engine.gpu import fast_paths
 from omni_runtime.engine.settings import LoadFormat
 from omni_runtime.engine.transfer import Readback
 from omni_runtime.media import Audio

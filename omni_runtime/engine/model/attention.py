@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 import torch.nn.functional as F
 
-from .scheduler import Slice
-from .transfer import upload
+from ..scheduler import Slice
+from ..transfer import upload
 
 # Decoding requests share a call, padded to the longest. A request that would need more
 # padding than this starts a new call, so one long context does not slow all the short ones.

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import psutil
 import torch
 
-from ..errors import ConfigError
-from ..heap import release_freed_memory
+from ...errors import ConfigError
+from ...heap import release_freed_memory
 
 _RELEASE_EVERY_BYTES = 2**25
 _RANDOM_POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are the same.

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..errors import ConfigError
-from .decoder import Decoder
+from ...errors import ConfigError
+from ..model.decoder import Decoder
+from ..settings import EngineSettings
 from .memory import spare_bytes
-from .settings import EngineSettings
 
 
 @dataclass(frozen=True)

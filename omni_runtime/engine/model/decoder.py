@@ -7,12 +7,12 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 
+from ..loading.weights import Weights
+from ..native.arena import Arena
+from ..native.layers import FusedLayers
 from .attention import Attention, PagedAttention
 from .cross_attention import CrossLayer, CrossPlan
 from .linear import Projection, decoder_projection
-from .native.arena import Arena
-from .native.layers import FusedLayers
-from .weights import Weights
 
 
 @dataclass(frozen=True)

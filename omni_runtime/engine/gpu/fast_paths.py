@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .transfer import Readback
+from ..transfer import Readback
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import time
 import psutil
 import torch
 
-from .fast_paths import SETUP_LOCK
+from ..gpu.fast_paths import SETUP_LOCK
 
 logger = logging.getLogger(__name__)
 

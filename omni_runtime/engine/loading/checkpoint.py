@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..errors import ConfigError
-from ..hub import Repository, read_json
+from ...errors import ConfigError
+from ...hub import Repository, read_json
 from .weights import RandomWeights, Weights, check_shape
 
 _INDEX, _ONLY_SHARD = "model.safetensors.index.json", "model.safetensors"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from ..scheduler import Slice
+from ..sequence import CrossSpan, Sequence
+from ..transfer import upload
 from .linear import Projection
-from .scheduler import Slice
-from .sequence import CrossSpan, Sequence
-from .transfer import upload
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..sampling_params import SamplingParams
+from ...sampling_params import SamplingParams
+from ..model.attention import PagedAttention, clear_new_pages, page_table, slots_of, store_kv
+from ..model.decoder import Decoder
+from ..scheduler import Slice
+from ..sequence import Sequence
+from ..transfer import upload
 from . import fast_paths
-from .attention import PagedAttention, clear_new_pages, page_table, slots_of, store_kv
-from .decoder import Decoder
-from .scheduler import Slice
-from .sequence import Sequence
-from .transfer import upload
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from ..sampling_params import SamplingParams
-from . import fast_paths
-from .attention import (
+from ...sampling_params import SamplingParams
+from ..model.attention import (
     Attention,
     PagedAttention,
     attend_singly,
@@ -16,12 +15,13 @@ from .attention import (
     store_kv,
     used_pages,
 )
-from .decoder import Decoder
+from ..model.decoder import Decoder
+from ..model.inputs import positions_of
+from ..scheduler import Slice
+from ..sequence import Sequence
+from ..transfer import upload
+from . import fast_paths
 from .flash_attention import FlashAttention, Kernel
-from .inputs import positions_of
-from .scheduler import Slice
-from .sequence import Sequence
-from .transfer import upload
 
 _SHORTEST_CONTEXT = 512
 _CHECKED_CONTEXT = 300

@@ -2,8 +2,8 @@
 
 import torch
 
-from ..stage import Logprob
-from .transfer import Readback
+from ...stage import Logprob
+from ..transfer import Readback
 
 
 def top_logprobs(

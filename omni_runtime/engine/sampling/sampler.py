@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import torch
 
-from ..sampling_params import SamplingParams, derive_seed
-from .sequence import Sequence
-from .transfer import upload
+from ...sampling_params import SamplingParams, derive_seed
+from ..sequence import Sequence
+from ..transfer import upload
 
 _GREEDY_BELOW = 1e-5
 _MAX_TEMPERATURE = 1e30  # Finite in float32, so that a forbidden token stays at minus infinity.

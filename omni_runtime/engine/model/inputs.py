@@ -2,9 +2,9 @@
 
 import torch
 
+from ..scheduler import Slice
+from ..transfer import upload
 from .decoder import Decoder
-from .scheduler import Slice
-from .transfer import upload
 
 
 def positions_of(slices: list[Slice], decoder: Decoder) -> list[list[int]]:

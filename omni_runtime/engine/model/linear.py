@@ -9,9 +9,9 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from .native.arena import Arena
-from .native.library import best_kernels
-from .native.matrix import PackedLinear
+from ..native.arena import Arena
+from ..native.library import best_kernels
+from ..native.matrix import PackedLinear
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .sequence import Sequence
+from ..sequence import Sequence
 
 
 def page_keys(sequence: Sequence, count: int, page_size: int) -> list[bytes]:

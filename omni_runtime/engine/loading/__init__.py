@@ -1,0 +1,1 @@
+"""Checkpoints, and the weights that are read from them."""
