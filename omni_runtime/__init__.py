@@ -11,8 +11,8 @@ from .errors import (
     InputError,
     RequestTimeoutError,
 )
-from .outputs import CompletionOutput, OmniRequestOutput
-from .sampling_params import SamplingParams
+from .request.outputs import CompletionOutput, OmniRequestOutput
+from .request.sampling_params import SamplingParams
 
 try:
     __version__ = version("omni-runtime")

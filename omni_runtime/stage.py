@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict
 from .errors import ConfigError, InputError
 from .hub import Agree, Repository, new_agreement
 from .media import Audio
-from .prompts import Prompt
-from .sampling_params import SamplingParams, derive_seed
+from .request.prompts import Prompt
+from .request.sampling_params import SamplingParams, derive_seed
 
 __all__ = [
     "SAMPLE_RATE",

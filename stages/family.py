@@ -17,7 +17,7 @@ from omni_runtime.engine.model.decoder import Decoder
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.errors import suggest
 from omni_runtime.hub import read_json
-from omni_runtime.prompts import HEAR_VIDEOS
+from omni_runtime.request.prompts import HEAR_VIDEOS
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
 # By `model_type`. Strings, so that only the chosen family is imported.

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import httpx2 as httpx
 import openai
 
-from omni_runtime.server.listener import Server, reserve, url_of
 from omni_runtime.server.settings import ServerSettings
+from omni_runtime.server.transport.listener import Server, reserve, url_of
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from omni_runtime.engine.scheduler import Scheduler
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.hosts.base import addresses_of
 from omni_runtime.profiling.timeline import Recorder
-from omni_runtime.prompts import ParsedPrompt, Prompt
+from omni_runtime.request.prompts import ParsedPrompt, Prompt
 from omni_runtime.stage import Chunk, Stage, StageContext
 from omni_runtime.wire.messages import CALLER
 from omni_runtime.worker.stage_loop import StageLoop

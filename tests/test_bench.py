@@ -11,8 +11,8 @@ from serving import serving
 
 from omni_runtime import AsyncOmni, EngineGenerateError
 from omni_runtime.cli import main
-from omni_runtime.cli.plot import sweep_svg
-from omni_runtime.cli.remote import ChatEvents
+from omni_runtime.cli.bench.plot import sweep_svg
+from omni_runtime.cli.bench.remote import ChatEvents
 
 SLEEPING = ROOT / "benchmarks" / "sleeping.yaml"
 NO_SLEEP = {"step_ms": 0, "row_ms": 0}

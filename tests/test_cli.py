@@ -9,8 +9,8 @@ from helpers import ROOT, TOY, write_video
 
 from omni_runtime import CompletionOutput, Omni, OmniRequestOutput, SamplingParams
 from omni_runtime.cli import main
-from omni_runtime.cli.bench import summarise
-from omni_runtime.cli.measure import StreamRecord
+from omni_runtime.cli.bench.command import summarise
+from omni_runtime.cli.bench.measure import StreamRecord
 from omni_runtime.samples import sample_image, sample_video
 
 

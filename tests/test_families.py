@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omni_runtime import ConfigError, InputError, Omni, SamplingParams
 from omni_runtime.media.settings import MediaReading
-from omni_runtime.prompt_media import decode_media
-from omni_runtime.prompts import parse_prompt
+from omni_runtime.request.prompt_media import decode_media
+from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.stage import Request
 from omni_stages.thinker import Thinker
 

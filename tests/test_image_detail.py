@@ -11,7 +11,7 @@ from tiny_families import write_family
 from transformers import AutoProcessor
 
 from omni_runtime import InputError
-from omni_runtime.prompts import parse_prompt
+from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.samples import sample_image
 from omni_stages.family import Look
 from omni_stages.fine_print import legible_edge

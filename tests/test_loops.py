@@ -10,7 +10,7 @@ import pytest
 from omni_runtime import SamplingParams
 from omni_runtime.engine.sampling.loop_penalty import LoopPenalty
 from omni_runtime.engine.sampling.loops import LoopWatch
-from omni_runtime.sampling_params import with_defaults
+from omni_runtime.request.sampling_params import with_defaults
 
 PIECES = ["<end>"]
 END = 0

@@ -18,8 +18,8 @@ from omni_runtime.media import load_audio, load_image, load_video
 from omni_runtime.media.image import read_image
 from omni_runtime.media.settings import ImageReading, MediaReading
 from omni_runtime.media.sources import decode_base64
-from omni_runtime.prompt_media import decode_media
-from omni_runtime.prompts import parse_prompt
+from omni_runtime.request.prompt_media import decode_media
+from omni_runtime.request.prompts import parse_prompt
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 TONE = (0.5 * np.sin(np.arange(4000) / 9)).astype(np.float32)

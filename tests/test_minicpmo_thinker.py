@@ -11,8 +11,8 @@ from tiny_minicpmo import CONFIG, hum
 from omni_runtime import ConfigError, InputError, SamplingParams
 from omni_runtime.media import load_video
 from omni_runtime.media.settings import MediaReading
-from omni_runtime.prompt_media import decode_media
-from omni_runtime.prompts import parse_prompt
+from omni_runtime.request.prompt_media import decode_media
+from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.samples import sample_image, sample_video
 from omni_runtime.stage import Request
 from omni_stages.minicpmo.config import ImageConfig

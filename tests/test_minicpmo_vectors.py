@@ -24,8 +24,8 @@ from minicpmo_vectors import (
 from omni_runtime import Omni, SamplingParams
 from omni_runtime.media import load_image
 from omni_runtime.media.settings import MediaReading
-from omni_runtime.prompt_media import decode_media
-from omni_runtime.prompts import parse_prompt
+from omni_runtime.request.prompt_media import decode_media
+from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.stage import Request
 from omni_stages.minicpmo import hearing
 from omni_stages.minicpmo.config import ImageConfig

@@ -11,8 +11,8 @@ from tiny_families import load_reference, reference_inputs, template, write_fami
 from omni_runtime import InputError, Omni, SamplingParams
 from omni_runtime.media import Audio, Video
 from omni_runtime.media.settings import MediaReading
-from omni_runtime.prompt_media import decode_media
-from omni_runtime.prompts import parse_prompt
+from omni_runtime.request.prompt_media import decode_media
+from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.stage import Chunk, Request
 from omni_stages.qwen2_5_omni.talker import QwenOmniTalker
 from omni_stages.qwen2_5_omni.token2wav import QwenOmniToken2Wav, block_noise

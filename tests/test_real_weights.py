@@ -19,8 +19,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 from omni_runtime import AsyncOmni, Omni, SamplingParams
 from omni_runtime.media import load_audio
 from omni_runtime.media.settings import MediaReading
-from omni_runtime.prompt_media import decode_media
-from omni_runtime.prompts import parse_prompt
+from omni_runtime.request.prompt_media import decode_media
+from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.samples import sample_audio
 from omni_runtime.stage import Request, StageContext
 from omni_stages.thinker import Thinker

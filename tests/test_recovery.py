@@ -18,7 +18,7 @@ from tiny_minicpmo import EOS_CODE
 from omni_runtime import ConfigError, Omni, SamplingParams
 from omni_runtime.deploy.loader import load_deploy_config
 from omni_runtime.hosts.ray.start import no_outside_contact, ray_session
-from omni_runtime.outputs import join
+from omni_runtime.request.outputs import join
 from omni_runtime.samples import sample_image
 
 PIPELINES = ["vlm_voice", "minicpmo_4_5_low_latency"]

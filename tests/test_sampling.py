@@ -5,7 +5,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from omni_runtime import InputError, SamplingParams
 from omni_runtime.engine.sampling.sampler import keep_likeliest, sample
 from omni_runtime.engine.sequence import Sequence
-from omni_runtime.sampling_params import with_defaults
+from omni_runtime.request.sampling_params import with_defaults
 
 
 @pytest.mark.parametrize("spread", [0.3, 4])

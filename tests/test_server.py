@@ -17,7 +17,7 @@ from serving import serving
 
 from omni_runtime import AsyncOmni
 from omni_runtime.samples import sample_image
-from omni_runtime.server.transcripts import Transcripts
+from omni_runtime.server.routes.transcripts import Transcripts
 
 WORDS = "one three sixteen to four seventy"
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}

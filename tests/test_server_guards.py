@@ -20,7 +20,7 @@ from test_server import ask, clip, speak
 
 from omni_runtime import ConfigError
 from omni_runtime.cli import main
-from omni_runtime.server.listener import reserve
+from omni_runtime.server.transport.listener import reserve
 
 LIMIT = 200_000
 
@@ -250,7 +250,7 @@ def test_a_wider_address_without_a_key_warns(monkeypatch, capsys):
         assert args.model == "some/model"  # It was not taken for a second key.
         raise ConfigError("far enough")
 
-    monkeypatch.setattr("omni_runtime.server.listener.is_loopback", lambda _: False)
+    monkeypatch.setattr("omni_runtime.server.transport.listener.is_loopback", lambda _: False)
     monkeypatch.setattr("omni_runtime.AsyncOmni.from_cli_args", stop)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     for flags, warns in [([], True), (["--api-key", "k"], False)]:

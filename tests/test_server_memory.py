@@ -23,9 +23,9 @@ from test_server import SPOKEN, ask, clip, events
 from test_server_guards import picture
 from test_server_operations import sent_by_hand
 
-from omni_runtime.server.budget import FREE_BYTES, Budget, Share
 from omni_runtime.server.settings import ServerSettings
-from omni_runtime.server.spool import Spool
+from omni_runtime.server.transport.budget import FREE_BYTES, Budget, Share
+from omni_runtime.server.transport.spool import Spool
 
 MB = 10**6
 CHAT = "/v1/chat/completions"
@@ -157,7 +157,7 @@ def test_time_spent_waiting_is_not_held_against_a_request():
 
 
 def test_a_stalled_upload_gives_way_only_to_one_that_needs_its_room(omni, monkeypatch):
-    monkeypatch.setattr("omni_runtime.server.budget._MOST_LAG_S", 0.5)
+    monkeypatch.setattr("omni_runtime.server.transport.budget._MOST_LAG_S", 0.5)
     large = about(inline(picture() + bytes(2 * MB)))
     with (
         serving(omni, max_request_bytes=4 * MB, total_request_bytes=8 * MB) as server,
@@ -257,8 +257,8 @@ def test_a_whole_reply_waits_for_its_reader_outside_memory(omni):
 
 
 def test_a_long_whole_reply_fails_alone_once_the_disk_budget_is_spent(omni, monkeypatch):
-    monkeypatch.setattr("omni_runtime.server.spool._OWN_BYTES", MB // 10)
-    monkeypatch.setattr("omni_runtime.server.spool._SHARED_BYTES", MB)
+    monkeypatch.setattr("omni_runtime.server.transport.spool._OWN_BYTES", MB // 10)
+    monkeypatch.setattr("omni_runtime.server.transport.spool._SHARED_BYTES", MB)
     short, medium = ({"messages": user("fifteen-letters " * n), **SPOKEN} for n in (1, 10))
     with serving(omni) as server:
         with closing(Spool()) as unread:

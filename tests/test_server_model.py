@@ -13,10 +13,10 @@ from serving import serving
 from test_server import SPOKEN, clip, events
 
 from omni_runtime import AsyncOmni, SamplingParams
-from omni_runtime.outputs import join
+from omni_runtime.request.outputs import join
 from omni_runtime.samples import sample_image, sample_video
-from omni_runtime.server.chat_request import ChatRequest
-from omni_runtime.server.speech import SpeechRequest
+from omni_runtime.server.routes.chat_request import ChatRequest
+from omni_runtime.server.routes.speech import SpeechRequest
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from omni_runtime import ConfigError, InputError, Omni, SamplingParams
 from omni_runtime.engine.engine import Engine
 from omni_runtime.jobs.requests import Shared, build_request
-from omni_runtime.prompts import parse_prompt
+from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.stage import Chunk, Request
 from omni_stages.minicpmo.token2wav.voices import voice_names
 from omni_stages.piper import PiperTalker

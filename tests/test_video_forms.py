@@ -10,8 +10,9 @@ from media_files import muxed, picture, saved, sweep
 from PIL import Image
 
 from omni_runtime import InputError
-from omni_runtime.media import Video, load_video, picture_track
-from omni_runtime.media.frame_choice import spread_over_time
+from omni_runtime.media import Video, load_video
+from omni_runtime.media.files import picture_track
+from omni_runtime.media.files.frame_choice import spread_over_time
 from omni_runtime.media.kinds import kind_of
 from omni_runtime.media.settings import VideoReading
 from omni_runtime.media.video import read_video

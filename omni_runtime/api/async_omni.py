@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..coordinator import Ticket
-from ..outputs import OmniRequestOutput
+from ..request.outputs import OmniRequestOutput
 from .base import OmniBase, PromptInput, SamplingInput, new_request_id
 
 

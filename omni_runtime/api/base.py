@@ -20,8 +20,8 @@ from ..deploy.placement import plan_workers
 from ..deploy.schema import StageConfig, import_stage
 from ..errors import ConfigError, EngineDeadError, InputError, suggest
 from ..hosts.base import Host, StartClock
-from ..prompts import ParsedPrompt, check_item_counts, parse_modalities, parse_prompt
-from ..sampling_params import SamplingParams, with_defaults
+from ..request.prompts import ParsedPrompt, check_item_counts, parse_modalities, parse_prompt
+from ..request.sampling_params import SamplingParams, with_defaults
 from .profiles import Profiler
 from .stats import StatsLog
 

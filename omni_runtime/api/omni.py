@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 
 from ..coordinator import Ticket
 from ..errors import InputError, suggest
-from ..outputs import OmniRequestOutput, join
-from ..prompts import ParsedPrompt
-from ..sampling_params import SamplingParams
+from ..request.outputs import OmniRequestOutput, join
+from ..request.prompts import ParsedPrompt
+from ..request.sampling_params import SamplingParams
 from .base import OmniBase, PromptInput, SamplingInput, new_request_id
 
 _Event = tuple[Ticket, OmniRequestOutput | None]

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import ConfigError, EngineDeadError, EngineGenerateError, InputError
-from . import bench, check, generate, serve
+from . import check, generate, serve
+from .bench import command as bench
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -22,9 +22,9 @@ from ..jobs.results import SUFFIXES, Record, Results
 from ..jobs.rows import file_rows, folder_rows
 from ..jobs.settings import settings_hash
 from ..media.sources import local_path
-from ..outputs import OmniRequestOutput
-from ..prompts import HEAR_VIDEOS, MEDIA_KINDS, OUTPUT_TYPES, parse_modalities
-from ..sampling_params import SamplingParams
+from ..request.outputs import OmniRequestOutput
+from ..request.prompts import HEAR_VIDEOS, MEDIA_KINDS, OUTPUT_TYPES, parse_modalities
+from ..request.sampling_params import SamplingParams
 from .flags import add_engine_flags, positive_int, start_engine
 
 _SAMPLING_FLAGS = {

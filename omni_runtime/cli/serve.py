@@ -116,7 +116,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..server.listener import Server, is_loopback, reserve, url_of
+    from ..server.transport.listener import Server, is_loopback, reserve, url_of
 
     if args.model_tag and args.model and args.model_tag != args.model:
         args.usage_error("give the model once, as MODEL or as --model")

@@ -13,10 +13,10 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
 from ..errors import EngineDeadError, EngineGenerateError, InputError, RequestTimeoutError
 from ..hosts.base import Host
-from ..outputs import OmniRequestOutput
 from ..profiling.timeline import Recorder
-from ..prompts import HEAR_VIDEOS, ParsedPrompt
-from ..sampling_params import SamplingParams, derive_seed
+from ..request.outputs import OmniRequestOutput
+from ..request.prompts import HEAR_VIDEOS, ParsedPrompt
+from ..request.sampling_params import SamplingParams, derive_seed
 from ..stage import Chunk
 from ..wire.messages import Check, Crash, Failure, Lost, Message, Numbered, Open
 from ..wire.outbox import Outbox

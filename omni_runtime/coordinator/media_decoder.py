@@ -8,8 +8,8 @@ from typing import Any
 from ..heap import release_freed_memory
 from ..media.meter import Meter, StopDecoding
 from ..media.settings import MediaReading
-from ..prompt_media import decode_media, decode_voice, estimate_media
-from ..prompts import ParsedPrompt, Prompt
+from ..request.prompt_media import decode_media, decode_voice, estimate_media
+from ..request.prompts import ParsedPrompt, Prompt
 from ..worker.thread_pool import ThreadPool
 from .media_budget import MediaBudget, Share
 from .ticket import Ticket

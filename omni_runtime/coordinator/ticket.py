@@ -10,9 +10,9 @@ from typing import Any
 from ..deploy.schema import StageConfig
 from ..errors import InputError, RequestTimeoutError
 from ..media import Audio
-from ..outputs import CompletionOutput, OmniRequestOutput, audio_output
-from ..prompts import Prompt
-from ..sampling_params import SamplingParams
+from ..request.outputs import CompletionOutput, OmniRequestOutput, audio_output
+from ..request.prompts import Prompt
+from ..request.sampling_params import SamplingParams
 from ..stage import SAMPLE_RATE, Chunk, Logprob
 from ..wire.messages import Hop, Numbered
 from .delivered import Delivered

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..engine.settings import EngineSettings
 from ..errors import ConfigError, first_problem, suggest, valid_keys
-from ..sampling_params import SamplingParams
+from ..request.sampling_params import SamplingParams
 from .layers import FILE_ONLY_KEYS, Layer, file_layers, find_deploy_file, keyword_layer
 from .models import model_of, revision_of
 from .schema import PLATFORMS, DeployConfig, PipelineKeys, StageConfig, StageKeys, import_stage

@@ -19,7 +19,7 @@ from pydantic import (
 
 from ..errors import ConfigError, suggest
 from ..media.settings import ItemLimits, MediaReading
-from ..sampling_params import SamplingParams
+from ..request.sampling_params import SamplingParams
 from ..stage import Stage
 
 PLATFORMS = ("cpu", "cuda")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..sampling_params import SamplingParams
+from ..request.sampling_params import SamplingParams
 from .sampling.loop_penalty import LoopPenalty
 from .sampling.loops import LoopWatch
 

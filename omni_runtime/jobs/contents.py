@@ -16,7 +16,7 @@ from omni_deploy_configs import MODEL_FILES
 from ..errors import EngineDeadError, InputError, RequestTimeoutError
 from ..media.settings import MediaReading, VideoReading
 from ..media.sources import local_path, open_source
-from ..prompts import ParsedPrompt
+from ..request.prompts import ParsedPrompt
 from .folder import file_sha256
 
 PARALLEL_READS = 8

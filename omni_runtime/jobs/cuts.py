@@ -1,6 +1,6 @@
 """What to tell someone whose reply was cut short."""
 
-from ..outputs import OmniRequestOutput
+from ..request.outputs import OmniRequestOutput
 from .results import Record
 
 _LOOPED = (

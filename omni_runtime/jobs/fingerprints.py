@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..prompts import ParsedPrompt
+from ..request.prompts import ParsedPrompt
 from .contents import UNREADABLE, Contents, short_hash
 from .requests import Shared
 from .rows import Row

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from ..api.omni import Omni
 from ..errors import EngineGenerateError, InputError
 from ..media.settings import MediaReading
-from ..outputs import OmniRequestOutput
+from ..request.outputs import OmniRequestOutput
 from .contents import has_urls
 from .cuts import ending_of, why_cut
 from .fingerprints import Fingerprints

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..errors import InputError, suggest
 from ..media.sources import local_path
-from ..prompts import MEDIA_KINDS, PROMPT_FORMS, PROMPT_KEYS, ParsedPrompt, parse_prompt
-from ..sampling_params import SamplingParams
+from ..request.prompts import MEDIA_KINDS, PROMPT_FORMS, PROMPT_KEYS, ParsedPrompt, parse_prompt
+from ..request.sampling_params import SamplingParams
 from .rows import Row
 
 _KEYS = (*PROMPT_KEYS, *MEDIA_KINDS, "id", "text", "sampling_params", "metadata")

@@ -12,7 +12,7 @@ import omni_deploy_configs
 
 from ..deploy.layers import Layer, file_layers, find_deploy_file, keyword_layer
 from ..deploy.schema import PLATFORMS
-from ..prompts import OUTPUT_TYPES, parse_modalities
+from ..request.prompts import OUTPUT_TYPES, parse_modalities
 from .contents import Contents, short_hash
 
 # Any other key counts, a custom stage's too.

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from tqdm.auto import tqdm
 
 from ..errors import InputError
-from ..prompts import ParsedPrompt
+from ..request.prompts import ParsedPrompt
 from .contents import PARALLEL_READS
 from .cuts import why_cut
 from .fingerprints import Fingerprints

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from .files.sound_track import BLOCK_SAMPLES, Sound, find_sound, silence
 from .meter import Meter
 from .settings import AudioReading, check_limit
-from .sound_track import BLOCK_SAMPLES, Sound, find_sound, silence
 from .sources import as_array, check_finite, is_encoded, open_source
 
 _BARE_ARRAY_RATE = _MODEL_RATE = 16_000

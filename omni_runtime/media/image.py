@@ -10,8 +10,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
 from ..errors import InputError
+from .files.pillow_files import damaged, decoding_bytes, open_image
 from .meter import Meter
-from .pillow_files import damaged, decoding_bytes, open_image
 from .settings import ImageReading, check_limit
 from .sources import as_array, is_encoded, open_source
 

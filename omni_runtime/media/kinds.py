@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from .container import open_container, picture_track, sound_track
+from .files.container import open_container, picture_track, sound_track
+from .files.pillow_files import ANIMATED_FORMATS, open_image
+from .files.sound_track import sound_beyond_ffmpeg
 from .meter import Meter
-from .pillow_files import ANIMATED_FORMATS, open_image
 from .settings import ImageReading
-from .sound_track import sound_beyond_ffmpeg
 
 _ANY_SIZE = ImageReading(max_pixels=2**62)
 

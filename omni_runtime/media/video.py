@@ -7,17 +7,17 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..errors import InputError
-from .animation import read_animation
 from .audio import Audio, cost_of, decode_sound, load_audio
-from .container import open_container, picture_track, sound_track
-from .frame_choice import FrameChoice
+from .files.animation import read_animation
+from .files.container import open_container, picture_track, sound_track
+from .files.frame_choice import FrameChoice
+from .files.losses import start_of
+from .files.picture_track import read_picture_track
+from .files.pillow_files import ANIMATED_FORMATS, open_image
+from .files.sound_track import find_sound
 from .image import as_eight_bits, load_image
-from .losses import start_of
 from .meter import Meter
-from .picture_track import read_picture_track
-from .pillow_files import ANIMATED_FORMATS, open_image
 from .settings import DEFAULT_NUM_FRAMES, AudioReading, VideoReading, check_limit
-from .sound_track import find_sound
 from .sources import as_array, is_encoded, open_source
 
 

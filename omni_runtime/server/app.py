@@ -14,17 +14,17 @@ from starlette.responses import FileResponse, JSONResponse
 from starlette.types import ASGIApp
 
 from ..errors import EngineDeadError, EngineError, InputError
-from .budget import Share
-from .chat import chat_completions
-from .endpoint import Endpoint
 from .errors import ApiError, as_api_error
-from .exchange import read_body
-from .fields import Fields
 from .guard import Guard
-from .request_ids import RequestIds
+from .routes.chat import chat_completions
+from .routes.endpoint import Endpoint
+from .routes.fields import Fields
+from .routes.speech import speech
+from .routes.transcriptions import transcriptions
 from .service import Service
-from .speech import speech
-from .transcriptions import transcriptions
+from .transport.budget import Share
+from .transport.exchange import read_body
+from .transport.request_ids import RequestIds
 
 _HANDLERS = {
     "/v1/chat/completions": chat_completions,

@@ -12,11 +12,11 @@ from urllib.parse import unquote
 
 from ..errors import InputError
 from ..media.sources import decode_data_url
-from .budget import Share
 from .download import download
 from .errors import ApiError
 from .settings import ServerSettings
-from .wire import off_loop_if_large
+from .transport.budget import Share
+from .transport.encoding import off_loop_if_large
 
 _AT_ONCE = 4
 _MAX_PATH_LENGTH = 4096

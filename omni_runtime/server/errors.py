@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from ..errors import EngineDeadError, EngineError, InputError, RequestTimeoutError, is_out_of_memory
-from .wire import JSON, to_json
+from .transport.encoding import JSON, to_json
 
 logger = logging.getLogger(__name__)
 

@@ -13,17 +13,17 @@ from typing import Any
 
 from ..api.async_omni import AsyncOmni
 from ..errors import suggest
-from ..outputs import OmniRequestOutput
-from ..prompts import ParsedPrompt
-from ..sampling_params import SamplingParams
-from .budget import Budget, Share
+from ..request.outputs import OmniRequestOutput
+from ..request.prompts import ParsedPrompt
+from ..request.sampling_params import SamplingParams
 from .client_media import ClientMedia
 from .errors import ApiError
-from .exchange import Exchange
 from .metrics import Metrics
+from .routes.transcripts import Transcripts
 from .settings import ServerSettings
-from .transcripts import Transcripts
-from .wire import off_loop_if_large, to_json
+from .transport.budget import Budget, Share
+from .transport.encoding import off_loop_if_large, to_json
+from .transport.exchange import Exchange
 
 # OpenAI's own names. Its clients must give one.
 _STOCK_VOICES = frozenset(

@@ -10,8 +10,8 @@ import msgpack
 import numpy as np
 
 from ..media import Audio, Video
-from ..prompts import Prompt
-from ..sampling_params import SamplingParams
+from ..request.prompts import Prompt
+from ..request.sampling_params import SamplingParams
 from ..stage import Chunk, Logprob
 from .messages import Hop, Message, Route
 

@@ -7,8 +7,8 @@ still under way for an attempt that was given up finds no one, and is dropped.
 from dataclasses import dataclass, field
 
 from ..media import Audio
-from ..prompts import Prompt
-from ..sampling_params import SamplingParams
+from ..request.prompts import Prompt
+from ..request.sampling_params import SamplingParams
 from ..stage import Chunk
 
 Address = tuple[int, int]

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from ...sampling_params import SamplingParams
+from ...request.sampling_params import SamplingParams
 from ..model.attention import (
     Attention,
     PagedAttention,

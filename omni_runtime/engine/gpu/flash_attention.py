@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...sampling_params import SamplingParams
+from ...request.sampling_params import SamplingParams
 from ..model.attention import PagedAttention, clear_new_pages, page_table, slots_of, store_kv
 from ..model.decoder import Decoder
 from ..scheduler import Slice

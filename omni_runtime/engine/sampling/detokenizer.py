@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ...sampling_params import SamplingParams
+from ...request.sampling_params import SamplingParams
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 

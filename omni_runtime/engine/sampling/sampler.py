@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import torch
 
-from ...sampling_params import SamplingParams, derive_seed
+from ...request.sampling_params import SamplingParams, derive_seed
 from ..sequence import Sequence
 from ..transfer import upload
 

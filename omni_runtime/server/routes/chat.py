@@ -9,16 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from ..outputs import CompletionOutput, OmniRequestOutput
-from ..stage import SAMPLE_RATE, Logprob
+from ...request.outputs import CompletionOutput, OmniRequestOutput
+from ...stage import SAMPLE_RATE, Logprob
+from ..service import Deltas, Service
+from ..transport.encoding import (
+    END_OF_EVENTS,
+    LongJson,
+    event,
+    json_pieces,
+    off_loop_if_large,
+    to_base64,
+    to_json,
+)
+from ..transport.exchange import Exchange
+from ..transport.spool import Spool
 from .audio_formats import AudioFile, AudioStream
 from .chat_request import ChatRequest
 from .endings import ending
-from .exchange import Exchange
-from .service import Deltas, Service
-from .spool import Spool
 from .transcripts import LIFETIME_S
-from .wire import END_OF_EVENTS, LongJson, event, json_pieces, off_loop_if_large, to_base64, to_json
 
 _Deltas = AsyncIterator[OmniRequestOutput]
 _KIND = "chatcmpl"

@@ -8,12 +8,12 @@ from pydantic import Field
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
+from ..errors import ApiError
+from ..service import Deltas, Service
+from ..transport.encoding import END_OF_EVENTS, JSON, event, to_json
+from ..transport.exchange import Exchange
 from .endings import ending, ending_headers
-from .errors import ApiError
-from .exchange import Exchange
 from .fields import PromptFields, sampling_params
-from .service import Deltas, Service
-from .wire import END_OF_EVENTS, JSON, event, to_json
 
 _MAX_FIELDS, _MAX_FIELD_BYTES = 32, 2**16
 _SLICE_BYTES = 2**18

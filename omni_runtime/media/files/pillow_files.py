@@ -10,10 +10,10 @@ from typing import Any, BinaryIO
 
 from PIL import Image
 
-from ..errors import InputError
+from ...errors import InputError
+from ..meter import Meter
+from ..settings import ImageReading, VideoReading, check_limit
 from .losses import mp4_boxes, read_at
-from .meter import Meter
-from .settings import ImageReading, VideoReading, check_limit
 
 ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
 # Pillow would hand the first two to another program, and cannot read the pixels of the others.

@@ -14,7 +14,7 @@ from urllib.parse import quote, urlsplit
 
 import httptools
 
-from ..errors import ConfigError, EngineGenerateError
+from ...errors import ConfigError, EngineGenerateError
 from .measure import StreamRecord
 
 _CONNECT_TIMEOUT_S = 30

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 
 from starlette.types import Receive, Scope, Send
 
-from .budget import Share
-from .errors import ApiError, as_api_error
-from .exchange import CLIENT_LEFT, Exchange, read_body
-from .service import Service
-from .wire import EVENT_STREAM, event
+from ..errors import ApiError, as_api_error
+from ..service import Service
+from ..transport.budget import Share
+from ..transport.encoding import EVENT_STREAM, event
+from ..transport.exchange import CLIENT_LEFT, Exchange, read_body
 
 
 class Endpoint:

@@ -10,7 +10,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..errors import InputError
+from ...errors import InputError
+from ..settings import AudioReading, check_limit
 from .container import open_container, sound_track
 from .losses import (
     MP4,
@@ -23,7 +24,6 @@ from .losses import (
     stated_seconds,
     whole_packets,
 )
-from .settings import AudioReading, check_limit
 
 BLOCK_SAMPLES = 2**16
 _JITTER_S, _LONGEST_BROADCAST_GAP_S, _AMR_FRAME_S = 0.1, 10, 0.02

@@ -7,16 +7,16 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from ..errors import EngineGenerateError
-from ..outputs import OmniRequestOutput
-from ..stage import SAMPLE_RATE
+from ...errors import EngineGenerateError
+from ...request.outputs import OmniRequestOutput
+from ...stage import SAMPLE_RATE
+from ..errors import ApiError
+from ..service import Deltas, Service
+from ..transport.encoding import event, off_loop_if_large
+from ..transport.exchange import Exchange
 from .audio_formats import MEDIA_TYPES, AudioFile, AudioFormat, AudioStream, Tempo
 from .endings import ending, ending_headers
-from .errors import ApiError
-from .exchange import Exchange
 from .fields import PromptFields, Voice, sampling_params
-from .service import Deltas, Service
-from .wire import event, off_loop_if_large
 
 _MAX_CHARACTERS = 4096  # As OpenAI's.
 _STATE_THEIR_LENGTH = ("wav", "flac")  # Some readers refuse them without it.

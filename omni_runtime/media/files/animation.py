@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ..image import as_rgb
 from .frame_choice import FrameChoice
-from .image import as_rgb
 
 # As in a browser, a frame with no delay to speak of is shown for a tenth of a second.
 _SHORTEST_DELAY_MS, _USUAL_DELAY_MS = 11, 100

@@ -7,11 +7,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..errors import InputError
+from ...errors import InputError
+from ..settings import VideoReading, check_limit
 from .container import open_container, picture_track
 from .frame_choice import FrameChoice, Packets
 from .losses import Dropouts, packets_of, start_of, stated_seconds, whole_packets
-from .settings import VideoReading, check_limit
 
 _USUAL_FRAME_RATE = 25
 _BT709, _HDR_TRANSFERS = 1, (16, 18)  # The codes of H.273; the last two are PQ and HLG.

@@ -8,11 +8,11 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError, suggest
-from .media.audio import is_audio_pair
-from .media.settings import ItemLimits
-from .media.sources import decode_base64
-from .media.video import is_video_pair
+from ..errors import InputError, suggest
+from ..media.audio import is_audio_pair
+from ..media.settings import ItemLimits
+from ..media.sources import decode_base64
+from ..media.video import is_video_pair
 
 MEDIA_KINDS = ("image", "audio", "video")
 OUTPUT_TYPES = ("text", "audio")

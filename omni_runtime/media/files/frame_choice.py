@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .image import WORKING_COPIES
-from .meter import Meter
-from .settings import VideoReading, check_limit
+from ..image import WORKING_COPIES
+from ..meter import Meter
+from ..settings import VideoReading, check_limit
 
 _FEWEST_FITTED_PIXELS = 200_000  # Models see a frame at about this size.
 

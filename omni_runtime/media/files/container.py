@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from ..errors import InputError
+from ...errors import InputError
+from ..settings import VideoReading
 from .losses import check_stated_size
-from .settings import VideoReading
 
 
 class _Part:

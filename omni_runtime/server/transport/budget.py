@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from .errors import ApiError
-from .settings import ServerSettings
+from ..errors import ApiError
+from ..settings import ServerSettings
 
 FREE_BYTES = 2**18
 """Each request has so many of its own, so a small one never waits."""

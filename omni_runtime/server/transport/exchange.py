@@ -9,10 +9,10 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from ..errors import ApiError
 from .budget import FREE_BYTES, Share
-from .errors import ApiError
+from .encoding import EVENT_STREAM, JSON
 from .spool import Spool
-from .wire import EVENT_STREAM, JSON
 
 CLIENT_LEFT = 499
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal, Self
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..errors import InputError, first_problem, suggest
-from ..sampling_params import SamplingParams
-from .budget import FREE_BYTES
-from .errors import ApiError, unsupported
+from ...errors import InputError, first_problem, suggest
+from ...request.sampling_params import SamplingParams
+from ..errors import ApiError, unsupported
+from ..transport.budget import FREE_BYTES
 
 Voice = str | dict[Literal["id"], str]
 

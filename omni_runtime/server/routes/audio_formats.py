@@ -11,9 +11,9 @@ from typing import Any, Literal
 import av
 import numpy as np
 
-from ..stage import SAMPLE_RATE
-from .spool import Spool
-from .wire import off_loop_if_large, to_base64
+from ...stage import SAMPLE_RATE
+from ..transport.encoding import off_loop_if_large, to_base64
+from ..transport.spool import Spool
 
 AudioFormat = Literal["wav", "mp3", "flac", "opus", "aac", "pcm", "pcm16"]
 MEDIA_TYPES = {

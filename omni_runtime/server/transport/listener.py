@@ -12,11 +12,11 @@ from typing import Any
 
 import uvicorn
 
-from ..api.async_omni import AsyncOmni
-from ..errors import ConfigError
-from .app import build_app
-from .service import Service
-from .settings import ServerSettings
+from ...api.async_omni import AsyncOmni
+from ...errors import ConfigError
+from ..app import build_app
+from ..service import Service
+from ..settings import ServerSettings
 
 _KEEP_ALIVE_S = 75  # Longer than clients and proxies keep theirs, so that they close first.
 _STALLED_CLIENT_MS = 300_000

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO, Literal
 
-from ..errors import InputError
+from ...errors import InputError
 
 _LONGEST_DROPOUT_S = 0.3  # About one word.
 _SLACK_S, _SLACK_BYTES = 0.05, 128

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError
-from ..sampling_params import SamplingParams
-from .flags import API_KEY_VARIABLE, add_engine_flags, positive_int, start_engine
+from ...errors import ConfigError
+from ...request.sampling_params import SamplingParams
+from ..flags import API_KEY_VARIABLE, add_engine_flags, positive_int, start_engine
 from .measure import PeakMemory, StreamRecord, record_stream
 from .plot import sweep_svg
 from .remote import RemoteServer

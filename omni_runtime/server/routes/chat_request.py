@@ -4,10 +4,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..errors import suggest
-from ..sampling_params import SamplingParams
+from ...errors import suggest
+from ...request.sampling_params import SamplingParams
+from ..errors import ApiError, unsupported
 from .audio_formats import AudioFormat
-from .errors import ApiError, unsupported
 from .fields import PromptFields, Voice, check_small, sampling_params
 from .transcripts import Transcripts
 

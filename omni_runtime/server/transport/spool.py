@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
 from weakref import WeakSet
 
-from .errors import ApiError
+from ..errors import ApiError
 
 _IN_MEMORY_BYTES = 2**18
 _PIECE_BYTES = 3 * 2**16  # Whole samples, and base64 without padding.

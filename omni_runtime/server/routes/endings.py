@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..outputs import OmniRequestOutput
+from ...request.outputs import OmniRequestOutput
 
 
 def ending(finals: Iterable[OmniRequestOutput]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from .stage import SAMPLE_RATE, Logprob
+from ..stage import SAMPLE_RATE, Logprob
 
 if TYPE_CHECKING:
     import torch

@@ -9,8 +9,8 @@ from typing import Self
 
 import psutil
 
-from ..outputs import OmniRequestOutput
-from ..stage import SAMPLE_RATE
+from ...request.outputs import OmniRequestOutput
+from ...stage import SAMPLE_RATE
 
 # Reading PSS walks every page table, so sampling more often would slow what is being measured.
 _MEMORY_INTERVAL_S = 2.0

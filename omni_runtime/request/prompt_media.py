@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .errors import InputError
-from .media.audio import Audio, read_audio
-from .media.image import read_image
-from .media.meter import Estimate, Meter, StopDecoding
-from .media.settings import AudioReading, MediaReading
-from .media.sources import fetch, is_encoded, local_path
-from .media.video import read_video
+from ..errors import InputError
+from ..media.audio import Audio, read_audio
+from ..media.image import read_image
+from ..media.meter import Estimate, Meter, StopDecoding
+from ..media.settings import AudioReading, MediaReading
+from ..media.sources import fetch, is_encoded, local_path
+from ..media.video import read_video
+from ..stage import SAMPLE_RATE
 from .prompts import HEAR_VIDEOS, ParsedPrompt, Prompt
-from .stage import SAMPLE_RATE
 
 _VOICE_COPIES = 4  # Every stage gets it.
 

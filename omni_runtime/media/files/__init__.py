@@ -1,0 +1,1 @@
+"""Reads media files through FFmpeg and Pillow."""

@@ -1,0 +1,1 @@
+"""What a caller gives and gets: prompts, sampling values and outputs."""

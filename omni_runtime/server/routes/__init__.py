@@ -1,0 +1,1 @@
+"""OpenAI's routes: what each reads from a request, and how it answers."""
