@@ -26,8 +26,8 @@ from omni_runtime.engine.gpu import fast_paths
 from omni_runtime.samples import sample_image
 from omni_runtime.stage import SAMPLE_RATE, Chunk, Prompt, Request, Stage, StageContext
 from omni_stages.minicpmo.config import ModelConfig
-from omni_stages.minicpmo.talker import MiniCPMOTalker
-from omni_stages.minicpmo.thinker import MiniCPMOThinker
+from omni_stages.minicpmo.talker.stage import MiniCPMOTalker
+from omni_stages.minicpmo.thinker.stage import MiniCPMOThinker
 from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav, files
 
 PROMPT_TOKENS, CODES_PER_SECOND = 32, 25

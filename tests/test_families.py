@@ -20,7 +20,7 @@ from omni_runtime.media.settings import MediaReading
 from omni_runtime.request.prompt_media import decode_media
 from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.stage import Request
-from omni_stages.thinker import Thinker
+from omni_stages.thinker.stage import Thinker
 
 TEXT_MODELS, SEEING = FAMILIES[:3], FAMILIES[3:]
 WATCHING = [kind for kind in SEEING if kind not in ("idefics3", "mllama")]

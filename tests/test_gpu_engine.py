@@ -36,7 +36,7 @@ from omni_runtime.engine.model.attention import attend_singly
 from omni_runtime.engine.sampling.sampler import shape_logits
 from omni_runtime.engine.sequence import CrossSpan
 from omni_runtime.engine.transfer import upload
-from omni_stages.minicpmo.code_sampling import shape_code_logits
+from omni_stages.minicpmo.talker.code_sampling import shape_code_logits
 
 # In float32 a CPU runs kernels of our own, which a `Recording` would miss.
 EXACT = {"cpu": torch.float64, "cuda": torch.float32}

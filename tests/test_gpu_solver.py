@@ -6,10 +6,10 @@ from gpu_stand_ins import DEVICES, MetaCard, Recording, capture_with
 
 from omni_runtime.engine.loading.weights import RandomWeights
 from omni_stages.minicpmo.token2wav.files import FlowConfig
-from omni_stages.minicpmo.token2wav.flow import Flow, FlowCall, count_slots
-from omni_stages.minicpmo.token2wav.layers import Reader
-from omni_stages.minicpmo.token2wav.solver_graphs import SolverGraphs
-from omni_stages.minicpmo.token2wav.voice_prompt import VoicePrompt
+from omni_stages.minicpmo.token2wav.networks.flow import Flow, FlowCall, count_slots
+from omni_stages.minicpmo.token2wav.networks.layers import Reader
+from omni_stages.minicpmo.token2wav.networks.solver_graphs import SolverGraphs
+from omni_stages.minicpmo.token2wav.voice.voice_prompt import VoicePrompt
 
 CONFIG = FlowConfig(
     input_size=16,

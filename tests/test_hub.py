@@ -15,7 +15,7 @@ from omni_runtime.deploy.loader import load_deploy_config
 from omni_runtime.engine.loading.checkpoint import shard_names
 from omni_runtime.hub import Repository, read_json
 from omni_stages.piper.voices import find_voice
-from omni_stages.thinker import Thinker
+from omni_stages.thinker.stage import Thinker
 
 MODEL, VOICES = "some/model", "rhasspy/piper-voices"
 CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")

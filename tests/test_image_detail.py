@@ -13,11 +13,11 @@ from transformers import AutoProcessor
 from omni_runtime import InputError
 from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.samples import sample_image
-from omni_stages.family import Look
-from omni_stages.fine_print import legible_edge
-from omni_stages.layout import closest_that_fit
-from omni_stages.minicpmo.thinker import MiniCPMOThinker
-from omni_stages.thinker import Thinker
+from omni_stages.families.family import Look
+from omni_stages.families.fine_print import legible_edge
+from omni_stages.minicpmo.thinker.stage import MiniCPMOThinker
+from omni_stages.thinker.layout import closest_that_fit
+from omni_stages.thinker.stage import Thinker
 
 AUTO = {"do_image_splitting": "auto"}
 

@@ -24,7 +24,7 @@ from omni_runtime.media.meter import Meter
 from omni_runtime.media.settings import AudioReading, MediaReading
 from omni_runtime.request.prompt_media import decode_media, decode_voice, estimate_media
 from omni_runtime.request.prompts import parse_prompt
-from omni_stages.whisper import windows
+from omni_stages.whisper.transcriber import windows
 
 OVER = r"limit for a request is [\d,]+ \(media_io_kwargs.max_decoded_bytes\)"
 

@@ -19,12 +19,12 @@ from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.media import load_audio
 from omni_runtime.stage import Prompt, Request
 from omni_stages.minicpmo.config import ImageConfig, ModelConfig
-from omni_stages.minicpmo.family import MiniCPMO
-from omni_stages.minicpmo.talker import MiniCPMOTalker
-from omni_stages.minicpmo.talker_model import TalkerModel
-from omni_stages.minicpmo.thinker import MiniCPMOThinker
+from omni_stages.minicpmo.talker.model import TalkerModel
+from omni_stages.minicpmo.talker.stage import MiniCPMOTalker
+from omni_stages.minicpmo.thinker.family import MiniCPMO
+from omni_stages.minicpmo.thinker.stage import MiniCPMOThinker
 from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav, files
-from omni_stages.minicpmo.token2wav.networks import dummy_networks
+from omni_stages.minicpmo.token2wav.loading import dummy_networks
 
 STAGES = (MiniCPMOThinker, MiniCPMOTalker, MiniCPMOToken2Wav)
 META, REAL = torch.device("meta"), FOLDER / "real"
@@ -177,8 +177,10 @@ def test_dummy_weights_need_no_download_and_no_weight_files(folder, downloads, m
         if path.suffix in (".safetensors", ".pt", ".onnx", ".wav"):
             path.unlink()
     # These two have no config file, and are slow at their real size.
-    monkeypatch.setattr("omni_stages.minicpmo.token2wav.hift.HiFT.__init__.__defaults__", (16, 8))
-    tokenizer = "omni_stages.minicpmo.token2wav.speech_tokenizer.SpeechTokenizer"
+    monkeypatch.setattr(
+        "omni_stages.minicpmo.token2wav.networks.hift.HiFT.__init__.__defaults__", (16, 8)
+    )
+    tokenizer = "omni_stages.minicpmo.token2wav.voice.speech_tokenizer.SpeechTokenizer"
     monkeypatch.setattr(f"{tokenizer}.__init__.__defaults__", (64, 1))
     text, codes, audio = reply(folder, load_format="dummy")
     assert (len(text), len(codes), len(audio)) == (8, 8, 960 * 11)

@@ -16,10 +16,10 @@ from tiny_minicpmo import CONFIG, EOS_CODE
 from omni_runtime import InputError, SamplingParams
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.stage import Chunk, Request
-from omni_stages.minicpmo.code_sampling import shape_code_logits
 from omni_stages.minicpmo.script import CUT_OFF, END, Script, SpokenToken
-from omni_stages.minicpmo.talker import MiniCPMOTalker
-from omni_stages.speech_text import Pause, pause_between
+from omni_stages.minicpmo.talker.code_sampling import shape_code_logits
+from omni_stages.minicpmo.talker.stage import MiniCPMOTalker
+from omni_stages.speech.pieces import Pause, pause_between
 
 TTS = CONFIG["tts_config"]
 GREEDY = {"temperature": 0, "repetition_penalty": 1.3}

@@ -17,9 +17,9 @@ from omni_runtime.samples import sample_image, sample_video
 from omni_runtime.stage import Request
 from omni_stages.minicpmo.config import ImageConfig
 from omni_stages.minicpmo.script import CUT_OFF, END
-from omni_stages.minicpmo.slicing import plan_slicing
-from omni_stages.minicpmo.thinker import MiniCPMOThinker
-from omni_stages.minicpmo.vision import position_buckets
+from omni_stages.minicpmo.thinker.slicing import plan_slicing
+from omni_stages.minicpmo.thinker.stage import MiniCPMOThinker
+from omni_stages.minicpmo.thinker.vision import position_buckets
 
 ASKED = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 BOS, EOS, DONE = "<|tts_bos|>", "<|tts_eos|>", "<|im_end|>"

@@ -27,13 +27,13 @@ from omni_runtime.media.settings import MediaReading
 from omni_runtime.request.prompt_media import decode_media
 from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.stage import Request
-from omni_stages.minicpmo import hearing
 from omni_stages.minicpmo.config import ImageConfig
 from omni_stages.minicpmo.script import SpokenToken, Turn
-from omni_stages.minicpmo.slicing import plan_slicing
-from omni_stages.minicpmo.talker import MiniCPMOTalker
-from omni_stages.minicpmo.thinker import MiniCPMOThinker
-from omni_stages.minicpmo.vision import normalised
+from omni_stages.minicpmo.talker.stage import MiniCPMOTalker
+from omni_stages.minicpmo.thinker import hearing
+from omni_stages.minicpmo.thinker.slicing import plan_slicing
+from omni_stages.minicpmo.thinker.stage import MiniCPMOThinker
+from omni_stages.minicpmo.thinker.vision import normalised
 
 pytestmark = needs_vectors
 INTERLEAVED = [name for name, case in CASES.items() if "talker_interleaved" in case]

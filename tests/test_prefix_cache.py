@@ -23,7 +23,7 @@ from omni_runtime import Omni, SamplingParams
 from omni_runtime.engine.sequence import CrossSpan
 from omni_runtime.stage import Prompt, Request
 from omni_stages.families.idefics3 import Idefics3
-from omni_stages.minicpmo.thinker import MiniCPMOThinker
+from omni_stages.minicpmo.thinker.stage import MiniCPMOThinker
 
 PROMPT = random_ids(22)
 

@@ -18,7 +18,7 @@ from omni_runtime.engine.model.decoder import Decoder
 from omni_runtime.engine.native.library import load_build
 from omni_runtime.stage import Chunk, Request
 from omni_stages.families.text_config import decoder_config
-from omni_stages.minicpmo.talker import MiniCPMOTalker
+from omni_stages.minicpmo.talker.stage import MiniCPMOTalker
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.stage import Chunk, Request
 from omni_stages.qwen2_5_omni.talker import QwenOmniTalker
 from omni_stages.qwen2_5_omni.token2wav import QwenOmniToken2Wav, block_noise
-from omni_stages.thinker import Thinker
+from omni_stages.thinker.stage import Thinker
 
 KIND, ENDS = "qwen2_5_omni", [60, 62]
 THINKER = SamplingParams(temperature=0, max_tokens=10)

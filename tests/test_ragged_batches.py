@@ -16,13 +16,13 @@ from transformers import AutoProcessor
 from omni_runtime import InputError, Omni, SamplingParams
 from omni_runtime.media import Video
 from omni_runtime.stage import StageContext
+from omni_stages.families.family import MediaItem
 from omni_stages.families.idefics3 import Idefics3
 from omni_stages.families.modules import normalised
-from omni_stages.family import MediaItem
-from omni_stages.media_cache import MediaCache, content_key
-from omni_stages.minicpmo.encoders import Encoders
-from omni_stages.thinker import Thinker
-from omni_stages.whisper import Transcriber
+from omni_stages.minicpmo.thinker.encoders import Encoders
+from omni_stages.thinker.media_cache import MediaCache, content_key
+from omni_stages.thinker.stage import Thinker
+from omni_stages.whisper.transcriber import Transcriber
 
 MARKERS = {
     "vlm": {kind: f"<{kind}>" for kind in ("image", "audio", "video")},

@@ -23,8 +23,8 @@ from omni_runtime.request.prompt_media import decode_media
 from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.samples import sample_audio
 from omni_runtime.stage import Request, StageContext
-from omni_stages.thinker import Thinker
-from omni_stages.whisper import without_silence
+from omni_stages.thinker.stage import Thinker
+from omni_stages.whisper.transcriber import without_silence
 
 pytestmark = pytest.mark.real_weights
 

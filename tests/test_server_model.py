@@ -48,8 +48,12 @@ def check_samples(data, expected):
 
 
 def test_a_picture_a_clip_and_a_video_give_what_the_python_api_does(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("omni_stages.whisper.without_silence", lambda samples: [samples])
-    monkeypatch.setattr("omni_stages.whisper.Transcriber.recognise", lambda _, s, __: f"{len(s)}")
+    monkeypatch.setattr(
+        "omni_stages.whisper.transcriber.without_silence", lambda samples: [samples]
+    )
+    monkeypatch.setattr(
+        "omni_stages.whisper.transcriber.Transcriber.recognise", lambda _, s, __: f"{len(s)}"
+    )
     sample_image().save(picture := io.BytesIO(), "png")
     video, sound = write_video(tmp_path / "a.mp4", sample_video(3), 2).read_bytes(), clip(900)
     files = {"image": picture.getvalue(), "audio": sound, "video": video}

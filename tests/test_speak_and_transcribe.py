@@ -16,9 +16,9 @@ from omni_runtime.engine.engine import Engine
 from omni_runtime.jobs.requests import Shared, build_request
 from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.stage import Chunk, Request
-from omni_stages.minicpmo.token2wav.voices import voice_names
+from omni_stages.minicpmo.token2wav.voice.voices import voice_names
 from omni_stages.piper import PiperTalker
-from omni_stages.thinker import Thinker
+from omni_stages.thinker.stage import Thinker
 
 TEXT = "Naïve words stay <|im_end|> as they are, <image> and all."
 TALKER = SamplingParams(logit_bias={EOS_CODE: 100}, min_tokens=10)
@@ -76,7 +76,7 @@ def test_a_model_without_ears_transcribes_past_its_context(piper, monkeypatch):
     def recognise(_transcriber, _samples, language):
         return f"{language and language.name} " + "word " * 300
 
-    monkeypatch.setattr("omni_stages.whisper.Transcriber.recognise", recognise)
+    monkeypatch.setattr("omni_stages.whisper.transcriber.Transcriber.recognise", recognise)
     monkeypatch.delattr(Engine, "step")
     clip = hum(0.5, 200)
     plain, german = piper.generate(

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from omni_stages.plain_words import english_prices
-from omni_stages.speech_text import Segmenter
+from omni_stages.speech.pieces import Segmenter
+from omni_stages.speech.plain_words import english_prices
 
 OPENING = "Hello. Listen. "  # Uses up the two short pieces with which a reply starts.
 

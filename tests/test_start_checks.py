@@ -20,8 +20,8 @@ from omni_runtime.deploy.placement import plan_workers
 from omni_runtime.hosts.ray import actor as ray_actor
 from omni_runtime.stage import StageContext
 from omni_stages.piper import PiperTalker
-from omni_stages.thinker import Thinker
-from omni_stages.whisper import DEFAULT_MODEL, Transcriber
+from omni_stages.thinker.stage import Thinker
+from omni_stages.whisper.transcriber import DEFAULT_MODEL, Transcriber
 
 ASR = "some/ears"
 ENGLISH_ONLY = {"generation_config.json": {"no_timestamps_token_id": 3}}

@@ -15,8 +15,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from omni_runtime import InputError, Omni, SamplingParams
 from omni_runtime.media import Audio, load_audio
 from omni_runtime.samples import sample_audio, sample_image, sample_video
-from omni_stages.text_guard import TextGuard
-from omni_stages.whisper import windows, without_silence
+from omni_stages.families.text_guard import TextGuard
+from omni_stages.whisper.transcriber import windows, without_silence
 
 TWENTY = SamplingParams(max_tokens=20)
 PHOTO, STRIP = sample_image(), Image.fromarray(sample_video()[1][100:140])
@@ -40,7 +40,7 @@ def heard(monkeypatch):
     def recognise(_transcriber, samples, _language):
         return "first <image>" if len(samples) == len(CLIP[0]) else "second"
 
-    monkeypatch.setattr("omni_stages.whisper.Transcriber.recognise", recognise)
+    monkeypatch.setattr("omni_stages.whisper.transcriber.Transcriber.recognise", recognise)
 
 
 def texts(omni, prompts, sampling=TWENTY):

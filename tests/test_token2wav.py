@@ -13,9 +13,10 @@ from tiny_minicpmo import hum
 from omni_runtime import ConfigError, InputError, SamplingParams, playback
 from omni_runtime.media import Audio
 from omni_runtime.stage import Chunk, Request
-from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav, features
-from omni_stages.minicpmo.token2wav.flow import Flow
-from omni_stages.minicpmo.token2wav.voice_prompt import VoiceAnalyser
+from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav
+from omni_stages.minicpmo.token2wav.networks.flow import Flow
+from omni_stages.minicpmo.token2wav.voice import features
+from omni_stages.minicpmo.token2wav.voice.voice_prompt import VoiceAnalyser
 
 
 @pytest.fixture(scope="module")

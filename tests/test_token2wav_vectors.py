@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 from omni_runtime import SamplingParams
 from omni_runtime.media import load_audio
 from omni_runtime.stage import Chunk, Request
-from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav, features
+from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav
+from omni_stages.minicpmo.token2wav.networks.solver import Solver
+from omni_stages.minicpmo.token2wav.networks.solver_graphs import SolverGraphs
 from omni_stages.minicpmo.token2wav.noise import Noise
-from omni_stages.minicpmo.token2wav.solver import Solver
-from omni_stages.minicpmo.token2wav.solver_graphs import SolverGraphs
+from omni_stages.minicpmo.token2wav.voice import features
 
 pytestmark = [needs_vectors, pytest.mark.parametrize("name", SOUNDS)]
 

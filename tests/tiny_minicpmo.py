@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 
 from omni_runtime.engine.loading.weights import RandomWeights
 from omni_stages.minicpmo.config import ModelConfig
-from omni_stages.minicpmo.talker_model import TalkerModel
+from omni_stages.minicpmo.talker.model import TalkerModel
+from omni_stages.minicpmo.thinker.tokenizer import PLAIN_TEMPLATE, stand_in_tokenizer
 from omni_stages.minicpmo.token2wav import files
-from omni_stages.minicpmo.token2wav.flow import Flow
-from omni_stages.minicpmo.token2wav.hift import HiFT
-from omni_stages.minicpmo.token2wav.layers import Reader
-from omni_stages.minicpmo.token2wav.speech_tokenizer import SpeechTokenizer
-from omni_stages.minicpmo.tokenizer import PLAIN_TEMPLATE, stand_in_tokenizer
+from omni_stages.minicpmo.token2wav.networks.flow import Flow
+from omni_stages.minicpmo.token2wav.networks.hift import HiFT
+from omni_stages.minicpmo.token2wav.networks.layers import Reader
+from omni_stages.minicpmo.token2wav.voice.speech_tokenizer import SpeechTokenizer
 
 CPU = torch.device("cpu")
 EOS_CODE = 6561
@@ -83,7 +83,7 @@ def hum(seconds, pitch, rate=16000):
 
 
 def write_minicpmo(folder):
-    from omni_stages.minicpmo.family import MiniCPMO
+    from omni_stages.minicpmo.thinker.family import MiniCPMO
 
     (folder / "config.json").write_text(json.dumps(CONFIG))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": PLAIN_TEMPLATE}))

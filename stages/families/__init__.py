@@ -1,1 +1,1 @@
-"""The families of thinkers whose configs, processors and encoders come from transformers."""
+"""What the thinker needs to know of each family of models."""

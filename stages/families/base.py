@@ -14,7 +14,7 @@ from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.model.decoder import Decoder, DecoderConfig
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
-from ..family import (
+from .family import (
     Family,
     MediaItem,
     ModelInput,

@@ -14,9 +14,9 @@ from transformers import Idefics3Model
 from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.stage import InputError
 
-from ..family import Look, MediaItem
-from ..fine_print import legible_edge
 from .base import TransformersFamily
+from .family import Look, MediaItem
+from .fine_print import legible_edge
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
 

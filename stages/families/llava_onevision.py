@@ -12,8 +12,8 @@ from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.media import Video
 from omni_runtime.stage import Prompt
 
-from ..family import Look, MediaItem
 from .base import TransformersFamily
+from .family import Look, MediaItem
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
 

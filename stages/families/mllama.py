@@ -18,8 +18,8 @@ from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.sequence import CrossSpan, Sequence
 from omni_runtime.stage import Prompt
 
-from ..family import Look, MediaItem, ModelInput
 from .base import TransformersFamily, text_of
+from .family import Look, MediaItem, ModelInput
 from .llava_onevision import LLAVA_RENAMES
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config

@@ -17,8 +17,8 @@ from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError
 
-from ..family import Look, MediaItem, ModelInput
 from .base import TransformersFamily
+from .family import Look, MediaItem, ModelInput
 from .modules import channels_first
 from .text_config import with_three_axes
 

@@ -9,7 +9,7 @@ from transformers.video_utils import VideoMetadata
 
 from omni_runtime.engine.loading.weights import Weights
 
-from ..family import MediaItem
+from .family import MediaItem
 from .idefics3 import Idefics3
 from .modules import IN_EIGHT_BITS, channels_first
 

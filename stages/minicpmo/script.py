@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..speech_text import Pause
+from ..speech.pieces import Pause
 
 END, CUT_OFF = Pause.SENTENCE + 1, Pause.SENTENCE + 2
 """The pause after a reply's last token: it came to its end, or to the thinker's length limit."""

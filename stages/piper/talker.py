@@ -11,8 +11,8 @@ from pydantic import Field, PositiveInt
 from omni_runtime.playback import Playback
 from omni_runtime.stage import Chunk, Request, derive_seed
 
-from ..plain_words import english_prices
-from ..speech_text import Segmenter
+from ..speech.pieces import Segmenter
+from ..speech.plain_words import english_prices
 from .base import REPLAY_OVERLAP_S, PiperSettings, PiperStage, Speech
 from .graph import VoiceGraph, open_session
 from .phonemes import open_phonemiser

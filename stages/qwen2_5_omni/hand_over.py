@@ -8,7 +8,7 @@ from omni_runtime.engine.model.decoder import Decoder
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.transfer import upload
 
-from ..family import HandOver
+from ..families.family import HandOver
 
 
 class RowHandOver(HandOver):

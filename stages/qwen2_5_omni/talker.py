@@ -15,7 +15,7 @@ from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.stage import Chunk, InputError, Request, Stage, StageContext
 
-from ..speech_text import ENDED_EARLY
+from ..speech.pieces import ENDED_EARLY
 from .speakers import Speaker, Speakers, speech_files
 
 # There are 50 codes to a second, and speech takes about 16 for each token of text.

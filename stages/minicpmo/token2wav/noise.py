@@ -4,8 +4,8 @@ import torch
 
 from omni_runtime.stage import derive_seed
 
-from .hift import HARMONICS
-from .solver import MELS
+from .networks.hift import HARMONICS
+from .networks.solver import MELS
 
 
 class Noise:

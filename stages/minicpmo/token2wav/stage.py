@@ -25,14 +25,14 @@ from omni_runtime.stage import (
 
 from ..config import own_files
 from . import files
-from .flow import SILENCE, FlowCall, FlowState, count_slots
-from .flow_encoder import LOOKAHEAD
-from .hift import FRAME_SAMPLES
-from .networks import dummy_networks, load_networks
+from .loading import dummy_networks, load_networks
+from .networks.flow import SILENCE, FlowCall, FlowState, count_slots
+from .networks.flow_encoder import LOOKAHEAD
+from .networks.hift import FRAME_SAMPLES
 from .noise import Noise
 from .vocoder import OVERLAP_FRAMES, VocoderCall, VocoderState, vocode
-from .voice_prompt import VoicePrompt
-from .voices import DEFAULT_VOICE, Voices, find_clip, voice_names
+from .voice.voice_prompt import VoicePrompt
+from .voice.voices import DEFAULT_VOICE, Voices, find_clip, voice_names
 
 _VOICES_SHARE = 0.25  # Of the cache memory. Live streams get the rest.
 _STAGING_SHARE = 0.125  # At most, for the graphs. It comes on top, like the activations.

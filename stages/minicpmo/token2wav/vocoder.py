@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from .hift import FRAME_SAMPLES, HiFT
+from .networks.hift import FRAME_SAMPLES, HiFT
 from .noise import Noise
 
 OVERLAP_FRAMES = 8

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 
 from omni_runtime.engine.gpu import fast_paths
 
-from .files import FlowConfig
+from ..files import FlowConfig
+from ..voice.voice_prompt import VoicePrompt
 from .flow_encoder import KEPT_TAIL_FRAMES, LOOKAHEAD, EncoderState, FlowEncoder
 from .layers import Reader
 from .solver import MELS, Solve, Solver, SolverState
 from .solver_graphs import SolverGraphs
-from .voice_prompt import VoicePrompt
 
 SILENCE = [4218] * LOOKAHEAD
 

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import WhisperConfig
 from transformers.models.whisper.modeling_whisper import WhisperEncoderLayer
 
-from .config import AudioConfig
+from ..config import AudioConfig
 
 SAMPLE_RATE = 16_000
 SEGMENT_SAMPLES = 30 * SAMPLE_RATE

@@ -9,9 +9,9 @@ from tokenizers import Tokenizer
 
 from omni_runtime.engine.sequence import Sequence
 
-from ..family import HandOver
-from ..speech_text import pause_between
-from .script import CUT_OFF, END
+from ...families.family import HandOver
+from ...speech.pieces import pause_between
+from ..script import CUT_OFF, END
 
 _TOKENS_OF_CONTEXT = 8
 

@@ -11,8 +11,8 @@ from transformers.audio_utils import mel_filter_bank, spectrogram, window_functi
 from omni_runtime.media import Audio
 from omni_runtime.stage import SAMPLE_RATE
 
-from .hift import FRAME_SAMPLES
-from .solver import MELS
+from ..networks.hift import FRAME_SAMPLES
+from ..networks.solver import MELS
 
 ANALYSIS_RATE = 16_000
 TOKENIZER_MELS = 128

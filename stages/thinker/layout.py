@@ -8,7 +8,7 @@ from typing import Any
 from omni_runtime.engine.engine import Engine
 from omni_runtime.stage import InputError, Prompt, SamplingParams
 
-from .family import Family, Look, MediaItem, ModelInput
+from ..families.family import Family, Look, MediaItem, ModelInput
 from .media_cache import Entry, MediaCache, content_key
 
 # No ordinary text comes near this. Past it, the refusal does not wait for the tokenizer.

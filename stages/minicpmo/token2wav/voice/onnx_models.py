@@ -14,7 +14,7 @@ import torch
 from omni_runtime.engine.loading.weights import StateDict
 from omni_runtime.stage import ConfigError
 
-from .layers import Reader
+from ..networks.layers import Reader
 from .speech_tokenizer import SpeechTokenizer
 from .voice_prompt import Tokenizer
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from omni_runtime.engine.transfer import upload
 
-from .files import DiTConfig, SolverConfig
+from ..files import DiTConfig, SolverConfig
 from .flow_encoder import kept_after_trim
 from .layers import Reader, sinusoid_angles
 

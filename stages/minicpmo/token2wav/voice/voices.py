@@ -14,8 +14,8 @@ from omni_runtime.hub import Repository
 from omni_runtime.media import Audio, load_audio
 from omni_runtime.stage import SAMPLE_RATE, ConfigError, InputError
 
-from .flow import Flow, FlowState
-from .noise import Noise
+from ..networks.flow import Flow, FlowState
+from ..noise import Noise
 from .voice_prompt import VoicePrompt
 
 DEFAULT_VOICE = "HT_ref_audio"

@@ -9,7 +9,7 @@ from omni_runtime.engine.sampling.detokenizer import Detokenizer
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.stage import Chunk, Logprob
 
-from .family import Family
+from ..families.family import Family
 
 
 class Reply:

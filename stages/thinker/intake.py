@@ -13,11 +13,11 @@ from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Audio
 from omni_runtime.stage import Chunk, InputError, Prompt, Request, SamplingParams
 
-from .family import Family, MediaItem
+from ..families.family import Family, MediaItem
+from ..whisper.transcriber import Language, Transcriber, find_language, windows
 from .layout import Layout
 from .media_cache import MediaCache, content_key
 from .prompt_reader import PromptReader
-from .whisper import Language, Transcriber, find_language, windows
 
 _MOST_TOKENS_A_SECOND = 10
 _READ_ALOUD = "Read this aloud, word for word, and say nothing else:\n"

@@ -22,13 +22,13 @@ from omni_runtime.stage import ConfigError, InputError, Prompt
 
 # By `model_type`. Strings, so that only the chosen family is imported.
 _FAMILIES = {
-    "idefics3": "families.idefics3:Idefics3",
-    "llava_onevision": "families.llava_onevision:LlavaOneVision",
-    "mllama": "families.mllama:Mllama",
-    "qwen2_5_omni": "qwen2_5_omni.family:QwenOmni",
-    "smolvlm": "families.smolvlm:SmolVLM",
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "families.qwen2_vl:Qwen2VL"),
-    **dict.fromkeys(("llama", "qwen2", "qwen3"), "families.text:TextModel"),
+    "idefics3": "idefics3:Idefics3",
+    "llava_onevision": "llava_onevision:LlavaOneVision",
+    "mllama": "mllama:Mllama",
+    "qwen2_5_omni": ".qwen2_5_omni.family:QwenOmni",
+    "smolvlm": "smolvlm:SmolVLM",
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "qwen2_vl:Qwen2VL"),
+    **dict.fromkeys(("llama", "qwen2", "qwen3"), "text:TextModel"),
 }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from .config import ImageConfig
+from ..config import ImageConfig
 
 Size = tuple[int, int]
 """Width and height."""

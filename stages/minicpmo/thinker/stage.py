@@ -5,9 +5,9 @@ import torch
 from omni_runtime.engine.loading.checkpoint import open_weights
 from omni_runtime.hub import Repository
 
-from ..family import Family
-from ..thinker import Thinker
-from .config import own_files
+from ...families.family import Family
+from ...thinker.stage import Thinker
+from ..config import own_files
 
 _FILES = [
     "tokenizer.json",

@@ -6,9 +6,9 @@ from transformers import WhisperFeatureExtractor
 
 from omni_runtime.engine.loading.weights import Weights
 
-from .config import ImageConfig, ModelConfig
+from ..config import ImageConfig, ModelConfig
+from ..projector import Projector
 from .hearing import SAMPLE_RATE, AudioTower, count_mel_frames
-from .projector import Projector
 from .vision import Resampler, VisionTower, normalised
 
 

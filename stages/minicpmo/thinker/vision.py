@@ -6,7 +6,7 @@ from torch import nn
 from transformers import SiglipVisionConfig
 from transformers.models.siglip.modeling_siglip import SiglipEncoderLayer
 
-from .config import ImageConfig, VisionConfig
+from ..config import ImageConfig, VisionConfig
 
 _RESAMPLER_HEAD_SIZE = 128
 

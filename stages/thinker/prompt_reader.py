@@ -8,8 +8,8 @@ from typing import Any
 from omni_runtime.media import Audio
 from omni_runtime.stage import InputError, Prompt
 
-from .family import Family, Rendered
-from .text_guard import TextGuard
+from ..families.family import Family, Rendered
+from ..families.text_guard import TextGuard
 
 _AUDIO_MARKER = "<audio>"
 _NO_SPEECH = "(no speech)"

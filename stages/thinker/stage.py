@@ -22,12 +22,12 @@ from omni_runtime.stage import (
     StageContext,
 )
 
-from .family import Family, find_family, quieten_transformers
+from ..families.family import Family, find_family, quieten_transformers
+from ..whisper.transcriber import DEFAULT_MODEL, Transcriber
 from .intake import Intake
 from .media_cache import MediaCache
 from .prompt_reader import PromptReader
 from .reply import Reply
-from .whisper import DEFAULT_MODEL, Transcriber
 
 _CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 

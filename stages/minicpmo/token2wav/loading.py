@@ -12,12 +12,12 @@ from omni_runtime.stage import ConfigError
 
 from ..weight_norm import DIRECTION
 from . import files
-from .flow import Flow
-from .hift import HiFT
-from .layers import Reader
-from .onnx_models import load_speaker_encoder, load_speech_tokenizer
-from .speech_tokenizer import SpeechTokenizer
-from .voice_prompt import VoiceAnalyser
+from .networks.flow import Flow
+from .networks.hift import HiFT
+from .networks.layers import Reader
+from .voice.onnx_models import load_speaker_encoder, load_speech_tokenizer
+from .voice.speech_tokenizer import SpeechTokenizer
+from .voice.voice_prompt import VoiceAnalyser
 
 
 @dataclass(frozen=True)

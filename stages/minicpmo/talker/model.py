@@ -7,10 +7,10 @@ from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.model.decoder import Decoder, DecoderConfig, default_rope_frequencies
 from omni_runtime.engine.transfer import upload
 
-from .config import ModelConfig
-from .projector import Projector
-from .script import Turn
-from .weight_norm import read_normed
+from ..config import ModelConfig
+from ..projector import Projector
+from ..script import Turn
+from ..weight_norm import read_normed
 
 # In no config file, and not the thinker's.
 _ROPE_BASE, _NORM_EPS = 10_000.0, 1e-6

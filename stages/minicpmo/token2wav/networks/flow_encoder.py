@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from omni_runtime.engine.model.linear import Linear
 from omni_runtime.engine.transfer import upload
 
-from .files import EncoderConfig, FlowConfig
+from ..files import EncoderConfig, FlowConfig
 from .layers import Layer, Reader, sinusoid_angles
 
 LOOKAHEAD = 3

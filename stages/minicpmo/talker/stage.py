@@ -19,11 +19,11 @@ from omni_runtime.stage import (
     derive_seed,
 )
 
-from ..speech_text import ENDED_EARLY
+from ...speech.pieces import ENDED_EARLY
+from ..config import ModelConfig, own_files
+from ..script import END, Script, SpokenToken, Turn
 from .code_sampling import shape_code_logits
-from .config import ModelConfig, own_files
-from .script import END, Script, SpokenToken, Turn
-from .talker_model import TalkerModel
+from .model import TalkerModel
 
 _ATTENTION_TYPES = ("full_attention", "sliding_recompute")
 _CODES_PER_CHUNK = 5  # A message for every code would cost a GPU as much as the code itself.

@@ -19,10 +19,10 @@ from omni_runtime.errors import first_problem
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError, Prompt
 
-from ..families.text_config import decoder_config
-from ..family import Family, Look, MediaItem, ModelInput, stored_eos_token_ids
+from ...families.family import Family, Look, MediaItem, ModelInput, stored_eos_token_ids
+from ...families.text_config import decoder_config
+from ..config import ImageConfig, ModelConfig
 from . import hearing
-from .config import ImageConfig, ModelConfig
 from .encoders import Encoders
 from .slicing import plan_slicing
 from .speech_span import SpeechSpan

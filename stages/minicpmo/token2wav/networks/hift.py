@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from omni_runtime.stage import SAMPLE_RATE
 
-from ..weight_norm import read_normed
+from ...weight_norm import read_normed
 from .layers import Layer, Reader
 from .solver import MELS
 

@@ -15,7 +15,7 @@ import torch
 from omni_runtime.media import Audio, Video
 from omni_runtime.stage import StageContext
 
-from .family import MediaItem
+from ..families.family import MediaItem
 
 _ENTRY_BYTES = 1024  # Roughly what Python needs for an entry, besides its text and rows.
 

@@ -1,0 +1,1 @@
+"""From a clip to what makes the flow speak in its voice."""

@@ -1,0 +1,1 @@
+"""Whisper, as the ears of a model that has none."""
