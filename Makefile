@@ -36,4 +36,4 @@ benchmark: $(INSTALLED)
 
 # It installs nothing, so that it can use the torch that a GPU machine comes with.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) tests/gpu_check.py $(ARGS)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) tests/gpu/check.py $(ARGS)

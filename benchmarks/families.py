@@ -19,7 +19,7 @@ import transformers
 from omni_runtime import AsyncOmni, SamplingParams
 from omni_runtime.samples import sample_image
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 checkpoints = importlib.import_module("tiny_families")
 
 TEXT = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 12}

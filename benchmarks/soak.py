@@ -24,7 +24,7 @@ import torch
 
 from omni_runtime import AsyncOmni, InputError, SamplingParams
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 checkpoints = importlib.import_module("tiny_models")
 
 CASES, IN_FLIGHT, HUNG_AFTER_S = 100, 24, 180

@@ -101,7 +101,7 @@ try:
 except ConfigError as error:
     print(error)
 """
-    environment = os.environ | {"PYTHONPATH": f"{site}{os.pathsep}{ROOT / 'tests'}"}
+    environment = os.environ | {"PYTHONPATH": f"{site}{os.pathsep}{ROOT / 'tests/support'}"}
     done = subprocess.run(
         [sys.executable, "-c", script],
         cwd=tmp_path,

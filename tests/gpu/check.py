@@ -1,6 +1,6 @@
 """The GPU tests, then MiniCPM-o 4.5 at real size. It needs no Ray, no install and no download.
 
-python tests/gpu_check.py [--tiny]
+python tests/gpu/check.py [--tiny]
 """
 
 import argparse
@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = {
     "omni_runtime": "omni_runtime",
     "omni_stages": "stages",
@@ -32,16 +32,18 @@ def main() -> None:
 
     if not (args.tiny or torch.cuda.is_available()):
         sys.exit(f"torch {torch.__version__} sees no GPU. Add --tiny to run on the CPU.")
-    tests = sorted(map(str, ROOT.glob("tests/test_gpu_*.py")))
+    tests = sorted(map(str, ROOT.glob("tests/gpu/test_*.py")))
     commands = {
         # The suite's own fixtures need the media libraries.
         "tests": ["-m", "pytest", "-q", "-rs", "--noconftest", "-p", "no:cacheprovider", *tests],
-        "benchmark": ["tests/gpu_minicpmo.py", *["--tiny"] * args.tiny],
+        "benchmark": ["tests/gpu/time_minicpmo.py", *["--tiny"] * args.tiny],
     }
     with tempfile.TemporaryDirectory() as folder:
         for package, source in PACKAGES.items():
             Path(folder, package).symlink_to(ROOT / source)
-        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        path = os.pathsep.join(
+            filter(None, [folder, str(ROOT / "tests/support"), os.environ.get("PYTHONPATH")])
+        )
         env = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
         failed = [
             name

@@ -227,7 +227,7 @@ def released_job(seen, tmp_path, monkeypatch):
     ]
     write_rows(Path("r.jsonl"), rows)
     Path("out", OLD_MARKER).mkdir(parents=True)
-    shutil.copy(ROOT / "tests/results_0_1_0.jsonl", "out/results.jsonl")
+    shutil.copy(ROOT / "tests/jobs/results_0_1_0.jsonl", "out/results.jsonl")
     for stem, text in {"a_b-c14cddc033": "[image] Café? ", "000002": "Hello ", "last": "?"}.items():
         Path(f"out/{stem}.txt").write_bytes(text.encode())
         Path(f"out/{stem}.wav").write_bytes(b"sound")

@@ -1,6 +1,6 @@
 """MiniCPM-o 4.5 with dummy weights on a GPU: each stage with and without graphs, then all three.
 
-python tests/gpu_minicpmo.py [--tiny]
+python tests/gpu/time_minicpmo.py [--tiny]
 
 It fails if a fast path fell back. gpu_check.py runs it from a checkout that is not installed.
 """

@@ -9,7 +9,7 @@ import torch
 
 from omni_runtime.stage import StageContext
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 TOY = Path(__file__).with_name("toy.yaml")
 
 
