@@ -1,4 +1,4 @@
-"""Takes one stage through its messages and steps. It has no thread: a `StageThread` lends it one."""
+"""Takes one stage through its messages and steps, on the thread that a `StageThread` lends it."""
 
 import logging
 import sys
