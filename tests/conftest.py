@@ -24,8 +24,8 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that none runs on alone at the end."""
-    longest = "real_weights recovery minicpmo_vectors qwen_omni minicpmo_pipeline supervision"
-    longest += " clean_ends ray_start placement playground ray_host"
+    longest = "real_weights recovery vectors speech pipeline supervision"
+    longest += " clean_ends start placement playground host"
     ranks = {f"test_{name}.py": rank for rank, name in enumerate(longest.split())}
     items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
 

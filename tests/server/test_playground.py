@@ -82,7 +82,7 @@ class Echo(Writer):
 
 
 def echo_engine(**options):
-    options |= {"stage_0_class": "test_playground:Echo"}
+    options |= {"stage_0_class": f"{__name__}:Echo"}
     return AsyncOmni(deploy_config=TOY, executor="inline", **options)
 
 

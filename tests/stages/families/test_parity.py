@@ -8,33 +8,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from family_prompts import REPLY_TOKENS, image, request, video
 from helpers import build_stage, chat, media, run_stage, tokens_of
-from media_files import picture, sweep
-from PIL import Image
+from media_files import sweep
 from safetensors.torch import load_file, save_file
 from tiny_families import FAMILIES, load_reference, reference_inputs, write_family
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omni_runtime import ConfigError, InputError, Omni, SamplingParams
-from omni_runtime.media.settings import MediaReading
-from omni_runtime.request.prompt_media import decode_media
 from omni_runtime.request.prompts import parse_prompt
-from omni_runtime.stage import Request
 from omni_stages.thinker.stage import Thinker
 
 TEXT_MODELS, SEEING = FAMILIES[:3], FAMILIES[3:]
 WATCHING = [kind for kind in SEEING if kind not in ("idefics3", "mllama")]
-REPLY_TOKENS = 12
-
-
-def image(width, height, seed=0):
-    noise = np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8)
-    blend = Image.blend(Image.fromarray(picture(4, 4)), Image.fromarray(noise), 0.8)
-    return media("image", blend.resize((width, height)))
-
-
-def video(frames, width, height):
-    return media("video", np.stack([image(width, height, seed)["image"] for seed in range(frames)]))
 
 
 def prompts_for(kind):
@@ -75,13 +61,6 @@ def their_reply(kind, model, inputs, **options):
     )
     prompt = inputs["input_ids"][0].tolist()
     return prompt, output[0, len(prompt) :].tolist()
-
-
-def request(prompt, name="r", **sampling):
-    decoded = decode_media(parse_prompt(prompt).prompt, MediaReading())
-    return Request(
-        name, SamplingParams(temperature=0, max_tokens=REPLY_TOKENS, **sampling), decoded
-    )
 
 
 def our_reply(thinker, prompt, **sampling):

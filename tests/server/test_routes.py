@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import wave
 
 import httpx2 as httpx
@@ -10,6 +9,7 @@ import numpy as np
 import openai
 import pytest
 import soundfile
+from client_calls import SPOKEN, WORDS, ask, clip, events, speak
 from helpers import TOY
 from scipy.signal import correlate
 from server_stages import Parrot, decoded, parrot_engine, sung, user
@@ -19,8 +19,6 @@ from omni_runtime import AsyncOmni
 from omni_runtime.samples import sample_image
 from omni_runtime.server.routes.transcripts import Transcripts
 
-WORDS = "one three sixteen to four seventy"
-SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
 CONTAINERS = {"wav": "wav", "flac": "flac", "mp3": "mp3", "opus": "ogg", "aac": "aac"}
 
 
@@ -28,25 +26,6 @@ CONTAINERS = {"wav": "wav", "flac": "flac", "mp3": "mp3", "opus": "ogg", "aac": 
 def server():
     with parrot_engine() as omni, serving(omni) as server:
         yield server
-
-
-def ask(server, text=WORDS, **fields):
-    return server.client.chat.completions.create(model="omni", messages=user(text), **fields)
-
-
-def speak(server, text=WORDS, voice="alloy", **fields):
-    return server.client.audio.speech.create(model="omni", input=text, voice=voice, **fields)
-
-
-def events(text):
-    lines = [line.removeprefix("data: ") for line in text.split("\n\n") if line]
-    return [line if line == "[DONE]" else json.loads(line) for line in lines]
-
-
-def clip(num_samples):
-    file = io.BytesIO()
-    soundfile.write(file, np.full(num_samples, 0.1), 16000, format="wav")
-    return file.getvalue()
 
 
 def check_sound(data, audio_format):

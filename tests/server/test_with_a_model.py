@@ -7,10 +7,10 @@ import io
 import numpy as np
 import openai
 import pytest
+from client_calls import SPOKEN, clip, events
 from helpers import media, write_video
 from server_stages import user
 from serving import serving
-from test_server import SPOKEN, clip, events
 
 from omni_runtime import AsyncOmni, SamplingParams
 from omni_runtime.request.outputs import join

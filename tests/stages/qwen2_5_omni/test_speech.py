@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from family_prompts import image, video
 from helpers import build_stage, chat, media, run_stage, tokens_of, wait_until
 from media_files import sweep
-from test_families import image, video
 from tiny_families import load_reference, reference_inputs, template, write_family
 
 from omni_runtime import InputError, Omni, SamplingParams

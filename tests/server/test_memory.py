@@ -16,12 +16,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from ipaddress import ip_network
 
 import pytest
+from client_calls import SPOKEN, ask, clip, events, picture, sent_by_hand
 from helpers import wait_until
 from server_stages import parrot_engine, sung, user
 from serving import serving
-from test_server import SPOKEN, ask, clip, events
-from test_server_guards import picture
-from test_server_operations import sent_by_hand
 
 from omni_runtime.server.settings import ServerSettings
 from omni_runtime.server.transport.budget import FREE_BYTES, Budget, Share

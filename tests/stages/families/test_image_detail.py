@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+from family_prompts import request
 from helpers import build_stage, chat
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
-from test_families import request
 from tiny_families import write_family
 from transformers import AutoProcessor
 

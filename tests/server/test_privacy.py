@@ -7,9 +7,9 @@ import sys
 import httpx2 as httpx
 import openai
 import pytest
+from client_calls import ask, clip, events, speak
 from server_stages import Parrot, Singer, parrot_engine, user
 from serving import serving
-from test_server import ask, clip, events, speak
 
 from omni_runtime import AsyncOmni
 

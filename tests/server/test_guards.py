@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import io
 import os
 import socket
 import sys
@@ -13,22 +12,15 @@ from unittest.mock import Mock
 
 import openai
 import pytest
-from PIL import Image
+from client_calls import ask, clip, picture, speak
 from server_stages import Parrot, parrot_engine, user
 from serving import serving
-from test_server import ask, clip, speak
 
 from omni_runtime import ConfigError
 from omni_runtime.cli import main
 from omni_runtime.server.transport.listener import reserve
 
 LIMIT = 200_000
-
-
-def picture():
-    file = io.BytesIO()
-    Image.new("RGB", (5, 3), "red").save(file, "png")
-    return file.getvalue()
 
 
 class Files(BaseHTTPRequestHandler):

@@ -1,10 +1,8 @@
 """Limits, failures, metrics, profiles and the end of a server."""
 
 import asyncio
-import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,11 +11,11 @@ from pathlib import Path
 import httpx2 as httpx
 import openai
 import pytest
+from client_calls import SPOKEN, WORDS, ask, clip, events, sent_by_hand, speak
 from helpers import TOY, live_counts, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 from server_stages import parrot_engine, sung, user
 from serving import serving
-from test_server import SPOKEN, WORDS, ask, clip, events, speak
 
 
 @pytest.fixture
@@ -42,15 +40,6 @@ def metrics(server):
         return sum(s.value for s in found if labels.items() <= s.labels.items())
 
     return total
-
-
-def sent_by_hand(server, route, body):
-    """A connection that can be closed before the answer has begun."""
-    content, url = json.dumps(body).encode(), httpx.URL(server.url)
-    sock = socket.create_connection((url.host, url.port))
-    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n"
-    sock.sendall(head.encode() + content)
-    return sock
 
 
 @pytest.mark.parametrize("stream", [False, True])
