@@ -1,59 +1,44 @@
-"""What a single request pays beyond the model's own work, and for a long reply.
+"""What a single request pays beyond its stage's own work, and for a long reply.
 
 python benchmarks/cpu_overhead.py
 
-The model's time is that of its embedding, layers, head and choice of a token, while the stage
-sends nothing. All else in a request through `Omni` on Ray is the runtime's: scheduling,
-detokenising, transport, and any time that these take from the model's threads. Both are measured
-in one actor, as two copies of the weights can differ in speed by more than the runtime costs.
+The stage's time is that of its steps alone, one after another, while nothing is sent. All else in
+a request through `Omni` on Ray is the runtime's: admission, the loop around the steps, transport,
+and any time that these take from the model's threads. Both are measured in one actor, as two
+copies of the weights can differ in speed by more than the runtime costs.
 """
 
 import argparse
-import pkgutil
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 from cpu_speed import MODEL, NEW_TOKENS, random_prompt, request_seconds
 
 from omni_runtime import Omni, SamplingParams
 from omni_runtime.stage import Chunk, Request, StageContext
+from omni_stages.thinker import Thinker
 
 SHORT, LONG = 128, 1280
-TIME_THE_MODEL = 20_240_229  # As a seed.
-Thinker: Any = pkgutil.resolve_name("omni_stages.thinker:Thinker")
+GREEDY = SamplingParams(temperature=0, repetition_penalty=1, max_tokens=NEW_TOKENS, ignore_eos=True)
+TIME_THE_STAGE = 20_240_229  # As a seed.
 
 
 class TimedThinker(Thinker):
-    """It runs a marked request all at once, and replies with the model's seconds."""
+    """It runs a marked request all at once, and replies with the seconds that this took."""
 
     def __init__(self, settings: Any, context: StageContext) -> None:
         self._answers: list[Chunk] = []
         super().__init__(settings, context)
-        self._spent, decoder = 0.0, self._engine.decoder
-        engine = pkgutil.resolve_name("omni_runtime.engine.engine")
-        parts = [(engine, "embed"), (decoder, "forward"), (decoder, "logits"), (engine, "sample")]
-        for owner, name in parts:
-            setattr(owner, name, self._timed(getattr(owner, name)))
-
-    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any) -> Any:
-            began = time.perf_counter()
-            result = function(*arguments)
-            self._spent += time.perf_counter() - began
-            return result
-
-        return timed
 
     def add(self, request: Request, prepared: Any) -> None:
         super().add(request, prepared)
-        if request.sampling.seed == TIME_THE_MODEL:
+        if request.sampling.seed == TIME_THE_STAGE:
             self.context.share_cores()
-            self._spent = 0
+            began = time.perf_counter()
             while super().has_work():
                 super().step()
-            text = str(self._spent)
+            text = str(time.perf_counter() - began)
             self._answers.append(Chunk(request.request_id, text=text, finish_reason="stop"))
 
     def has_work(self) -> bool:
@@ -63,22 +48,19 @@ class TimedThinker(Thinker):
         return [self._answers.pop()] if self._answers else super().step()
 
 
-def model_seconds(omni: Omni) -> float:
-    sampling = SamplingParams(
-        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, seed=TIME_THE_MODEL
-    )
-    return float(omni.generate(random_prompt(), sampling, use_tqdm=False)[0].text)
+def stage_seconds(omni: Omni) -> float:
+    marked = GREEDY.model_copy(update={"seed": TIME_THE_STAGE})
+    return float(omni.generate(random_prompt(), marked, use_tqdm=False)[0].text)
 
 
 def streamed_seconds(omni: Omni) -> float:
-    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
     began = time.perf_counter()
-    list(omni.stream(random_prompt(), sampling))
+    list(omni.stream(random_prompt(), GREEDY))
     return time.perf_counter() - began
 
 
 def report_share(omni: Omni, rounds: int) -> None:
-    measures = (model_seconds, request_seconds, streamed_seconds)
+    measures = (stage_seconds, request_seconds, streamed_seconds)
     times = [[measure(omni) for measure in measures] for _ in range(rounds)]  # So drift cancels.
     for index, call in ((1, "generate"), (2, "stream")):
         total = statistics.median(each[index] for each in times)

@@ -5,7 +5,6 @@ python benchmarks/families.py [model_type ...]
 
 import argparse
 import asyncio
-import importlib
 import sys
 import tempfile
 import time
@@ -20,7 +19,7 @@ from omni_runtime import AsyncOmni, SamplingParams
 from omni_runtime.samples import sample_image
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
-checkpoints = importlib.import_module("tiny_families")
+import tiny_families as checkpoints
 
 TEXT = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 12}
 TEXT |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 4096}

@@ -5,7 +5,6 @@ python benchmarks/minicpmo_real_size.py [talker] [token2wav] [loading]
 
 import argparse
 import multiprocessing
-import pkgutil
 import resource
 import statistics
 import time
@@ -18,20 +17,22 @@ import psutil
 import torch
 
 from omni_runtime.stage import Chunk, Request, SamplingParams, Stage, StageContext
+from omni_stages.minicpmo.talker import MiniCPMOTalker
+from omni_stages.minicpmo.thinker import MiniCPMOThinker
+from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav
 
 # Each stage's class, its dtype here, and the parameters that it uses.
 STAGES = {
-    "thinker": ("omni_stages.minicpmo.thinker:MiniCPMOThinker", "bfloat16", 9_024_091_376),
-    "talker": ("omni_stages.minicpmo.talker:MiniCPMOTalker", "float32", 319_383_202),
-    "token2wav": ("omni_stages.minicpmo.token2wav:MiniCPMOToken2Wav", "float32", 300_338_215),
+    "thinker": (MiniCPMOThinker, "bfloat16", 9_024_091_376),
+    "talker": (MiniCPMOTalker, "float32", 319_383_202),
+    "token2wav": (MiniCPMOToken2Wav, "float32", 300_338_215),
 }
 NUM_REQUESTS, TEXT_TOKENS, CODES = 8, 24, 200
 TALKER_SAMPLING = {"temperature": 0.8, "top_p": 0.85, "top_k": 25, "repetition_penalty": 1.05}
 
 
 def build(name: str, model: str | None) -> Stage:
-    class_path, dtype, _ = STAGES[name]
-    stage_class = pkgutil.resolve_name(class_path)
+    stage_class, dtype, _ = STAGES[name]
     settings = {"load_format": "auto" if model else "dummy"}
     if name != "token2wav":
         settings["dtype"] = dtype
@@ -119,8 +120,7 @@ def measure_token2wav(model: str | None) -> str:
 
 
 def measure_loading(name: str, model: str | None) -> str:
-    class_path, dtype, num_parameters = STAGES[name]
-    pkgutil.resolve_name(class_path)
+    _, dtype, num_parameters = STAGES[name]
     bare, began = psutil.Process().memory_info().rss, time.perf_counter()
     build(name, model)
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - bare

@@ -6,7 +6,6 @@ python benchmarks/soak.py [--requests 2000] [--kills 20] [--seed 0]
 import argparse
 import asyncio
 import gc
-import importlib
 import random
 import sys
 import tempfile
@@ -25,7 +24,7 @@ import torch
 from omni_runtime import AsyncOmni, InputError, SamplingParams
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
-checkpoints = importlib.import_module("tiny_models")
+import tiny_models as checkpoints
 
 CASES, IN_FLIGHT, HUNG_AFTER_S = 100, 24, 180
 LETTERS_AND_SPACE = [*range(64, 72), 220]

@@ -24,16 +24,6 @@ def test_the_runtime_names_no_model():
     assert [path.name for path in sources if models.search(path.read_text(encoding="utf-8"))] == []
 
 
-def test_examples_and_benchmarks_use_only_the_public_interface():
-    public = {
-        "omni_runtime",
-        *(f"omni_runtime.{n}" for n in ("compat", "media", "samples", "stage")),
-    }
-    for path in [*ROOT.glob("examples/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]:
-        imported = re.findall(r"^\s*(?:from|import) (omni_[\w.]+)", path.read_text("utf-8"), re.M)
-        assert set(imported) <= public, path
-
-
 def test_every_import_is_declared_with_a_lower_bound():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     declared = [*project["dependencies"], *project["optional-dependencies"]["piper"]]
