@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import tiny_models
 import torch
+from ci_skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
 from job_runs import job, seen  # noqa: F401 (fixtures)
 from stand_in_hub import StandInHub
 from tiny_minicpmo import write_minicpmo

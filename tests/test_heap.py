@@ -20,7 +20,7 @@ print(psutil.Process().memory_info().rss - before)
 """
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="this platform has no glibc")
 def test_a_large_block_is_given_back_at_once():
     default, ours = (
         int(subprocess.check_output([sys.executable, "-c", SCRIPT, str(told)]))

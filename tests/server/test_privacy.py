@@ -131,7 +131,7 @@ def test_cached_tokens_tell_only_of_a_callers_own_prompts(tiny_vlm):
             assert [is_hit(server, **caller), is_hit(server, **caller)] == [False, True]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="loopback has one address elsewhere")
+@pytest.mark.skipif(sys.platform != "linux", reason="loopback has one address on this platform")
 def test_without_a_key_each_address_is_a_caller_on_every_route(server):
     transport = httpx.HTTPTransport(local_address="127.0.0.2", verify=False)
     salts = []
