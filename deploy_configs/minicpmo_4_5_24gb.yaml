@@ -1,4 +1,4 @@
-# All three stages on one 24 GB card. docs/minicpm-o.md has the sums.
+# All three stages on one 24 GB card. docs/figures.md has the sums.
 base_config: minicpmo_4_5_shared_process
 stages:
   - stage_id: 0

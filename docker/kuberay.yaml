@@ -1,4 +1,4 @@
-# Two gateways, each with its own MiniCPM-o pipeline on two GPUs. See docs/cluster.md.
+# Two gateways, each with its own MiniCPM-o pipeline on two GPUs. See docs/deploy.md.
 # The RayCluster fits the schema of KubeRay 1.7.0. This file has not been run.
 apiVersion: ray.io/v1
 kind: RayCluster

@@ -2,7 +2,7 @@
 
 python tests/gpu/time_minicpmo.py [--tiny]
 
-It fails if a fast path fell back. gpu_check.py runs it from a checkout that is not installed.
+It fails if a fast path fell back. check.py runs it from a checkout that is not installed.
 """
 
 import argparse
