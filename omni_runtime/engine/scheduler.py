@@ -1,33 +1,22 @@
-"""Chooses each step's tokens and hands out cache pages. It runs no model."""
+"""Chooses each step's tokens and hands out cache pages. It sees no model and no tensor."""
 
 from collections import deque
-from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from .cache.page_keys import page_keys
+from .batch import Batch, Slice
 from .cache.pages import PagePool
-from .sequence import Sequence
+from .token_sequence import TokenSequence
 
 _STEPS_BEFORE_GROWING = 200
 
-
-@dataclass(frozen=True)
-class Slice:
-    """The positions of one sequence that a step computes."""
-
-    sequence: Sequence
-    start: int
-    end: int
-
-    @property
-    def length(self) -> int:
-        return self.end - self.start
+S = TypeVar("S", bound=TokenSequence)
 
 
-class Scheduler:
+class Scheduler(Generic[S]):
     """First come, first served. When pages run out, the newest request is recomputed later.
 
     `max_kept_pages` turns the prefix cache on: full pages are shared, and that many may stay
-    after their last use.
+    after their last use. `next` may be called once more before its last batch is recorded.
     """
 
     def __init__(
@@ -38,16 +27,18 @@ class Scheduler:
         max_tokens: int,
         max_cross_rows: int = 0,
         max_kept_pages: int | None = None,
+        max_length: int | None = None,
     ) -> None:
         self.num_pages, self.max_cross_rows = num_pages, max_cross_rows
-        self._page_size = page_size
+        self._page_size, self.max_length = page_size, max_length or num_pages * page_size
         self._max_seqs = min(max_seqs, max_tokens)
         self._max_tokens = self._token_limit = max_tokens
         self._steps_until_growing = 0
         self._pool = PagePool(num_pages, max_kept_pages or 0)
         self._shares_pages = max_kept_pages is not None
-        self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
+        self.sequences: dict[str, S] = {}
+        self.running: list[S] = []
+        self.waiting: deque[S] = deque()
         self.num_preemptions = 0
 
     @property
@@ -55,41 +46,49 @@ class Scheduler:
         """Those that no sequence holds, whether or not the prefix cache keeps their content."""
         return self._pool.num_free
 
-    def prepare(self, sequence: Sequence) -> None:
+    def prepare(self, sequence: S) -> None:
         """Hash a prompt ahead of `add`, on any thread, so that large media hold up no step."""
         if self._shares_pages:
-            page_keys(sequence, sequence.first_needed // self._page_size, self._page_size)
+            sequence.keys_for(sequence.first_needed // self._page_size, self._page_size)
 
-    def add(self, sequence: Sequence) -> None:
-        """One that is being replayed goes first, as its listener is in mid-sentence."""
-        (self.waiting.appendleft if sequence.forced_ids else self.waiting.append)(sequence)
+    def add(self, sequence: S) -> None:
+        sequence.max_length = self.max_length
+        sequence.extend([], sequence.prompt_complete)
+        self.sequences[sequence.request_id] = sequence
+        (self.waiting.appendleft if sequence.is_replay else self.waiting.append)(sequence)
+
+    def drop(self, request_id: str) -> None:
+        if sequence := self.sequences.pop(request_id, None):
+            (self.running if sequence in self.running else self.waiting).remove(sequence)
+            self._release(sequence)
+
+    def take_back(self) -> None:
+        """What is in flight has failed, and will be scheduled again."""
+        for sequence in self.running:
+            sequence.in_flight.clear()
 
     def shrink(self, num_tokens: int) -> None:
         """A step of this size did not fit in memory. Steps grow back in time."""
         self._token_limit = max(1, num_tokens // 2)
         self._steps_until_growing = _STEPS_BEFORE_GROWING
 
-    def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._release(sequence)
-
     def has_work(self) -> bool:
-        return any(sequence.num_uncached for sequence in self.running) or bool(self._admissible())
+        return any(sequence.num_due for sequence in self.running) or bool(self._admissible())
 
-    def schedule(self) -> list[Slice]:
+    def next(self) -> Batch[S]:
         self._grow_back()
         if self._shares_pages:
             for sequence in self.running:
                 self._publish(sequence)
             for sequence in self.running:
-                if sequence.num_uncached > 1:
+                if sequence.num_due > 1 and not sequence.in_flight:
                     self._reuse(sequence)
         # A sequence owns pages for all its known tokens, so a prompt never stalls half done.
         for sequence in [sequence for sequence in self.running if not sequence.held]:
             while self._pages_short(sequence) and sequence in self.running:
                 if not self._reserve(sequence):
                     self._preempt()
-        demand = sum(sequence.num_uncached for sequence in self.running)
+        demand = sum(sequence.num_due for sequence in self.running)
         while demand < self._token_limit and (newcomer := self._admissible()):
             self.waiting.remove(newcomer)
             while not self._fits_beside(newcomer, self.running):
@@ -97,26 +96,62 @@ class Scheduler:
             self._reuse(newcomer)
             self._reserve(newcomer)
             self.running.append(newcomer)
-            demand += newcomer.num_uncached
+            demand += newcomer.num_due
         return self._fill_step()
 
-    def _fill_step(self) -> list[Slice]:
+    def record(self, sequence: S, token: int | None) -> str | None:
+        """Its oldest slice in flight is computed, and drew `token`. Returns why it ends, if so."""
+        end, length = sequence.in_flight.pop(0).end, len(sequence.token_ids)
+        sequence.num_cached, sequence.num_reported = end, max(end, sequence.num_reported)
+        sequence.num_unannounced = min(sequence.num_unannounced, max(0, length - end - 1))
+        if token is not None:
+            return self._accept(sequence, token)
+        if sequence.is_cut and end == length:
+            self.drop(sequence.request_id)
+            return "length"
+        return None
+
+    def _accept(self, sequence: S, token: int) -> str | None:
+        if sequence.forced_ids:
+            sequence.forced_ids.popleft()
+        reason = sequence.finish_reason(token)
+        sequence.append(token)
+        if reason and sequence.resumable:
+            sequence.pause(drop_last=reason == "stop")
+        elif reason == "length" and sequence.reads_last_token:
+            sequence.is_cut, reason = True, None
+        elif reason:
+            self.drop(sequence.request_id)
+        return reason
+
+    def _fill_step(self) -> Batch[S]:
         """Live replies go first, so that a long prompt cannot interrupt their speech."""
-        slices: list[Slice] = []
-        budget = self._token_limit
-        coming: set[bytes] = set()
-        for sequence in sorted(self.running, key=lambda sequence: sequence.num_uncached > 1):
-            if not (length := min(sequence.num_uncached, budget)) or len(slices) == self._max_seqs:
+        slices: dict[S, Slice] = {}
+        budget, coming = self._token_limit, set[bytes]()
+        for sequence in self.running:
+            for piece in sequence.in_flight:
+                coming.update(self._keys_filled(sequence, piece))
+        for sequence in sorted(self.running, key=lambda sequence: sequence.num_due > 1):
+            if not (length := min(sequence.num_due, budget)) or len(slices) == self._max_seqs:
                 continue
-            start = sequence.num_cached
-            if self._shares_pages and length > 1:
-                keys = self._reusable_keys(sequence)
-                if keys and keys[0] in coming:
-                    continue  # Another prompt computes this page now, and the next step shares it.
-                coming.update(keys[: length // self._page_size])
-            slices.append(Slice(sequence, start, start + length))
+            if length > 1 and not coming.isdisjoint(self._reusable_keys(sequence)[:1]):
+                continue  # Another prompt computes this page now, and a later step shares it.
+            slices[sequence] = piece = self._slice(sequence, length)
+            sequence.in_flight.append(piece)
+            coming.update(self._keys_filled(sequence, piece))
             budget -= length
-        return slices
+        # As attention needs them: prompt chunks, then single tokens from the longest context down.
+        order = sorted(slices.items(), key=lambda item: (item[1].length == 1, -item[1].end))
+        return Batch(dict(order))
+
+    def _slice(self, sequence: S, length: int) -> Slice:
+        end = (start := sequence.num_scheduled) + length
+        draws = sequence.prompt_complete and not sequence.is_cut and end == sequence.length
+        pages = sequence.pages[: -(-end // self._page_size)]
+        return Slice(start, end, pages, sequence.token_ids[start:end], draws)
+
+    def _keys_filled(self, sequence: S, piece: Slice) -> list[bytes]:
+        return sequence.page_keys[piece.start // self._page_size : piece.end // self._page_size]
 
     def _grow_back(self) -> None:
         self._steps_until_growing -= 1
@@ -124,7 +159,7 @@ class Scheduler:
             self._token_limit = min(self._max_tokens, 2 * self._token_limit)
             self._steps_until_growing = _STEPS_BEFORE_GROWING
 
-    def _admissible(self) -> Sequence | None:
+    def _admissible(self) -> S | None:
         """The next in line, if it fits once the held sequences have made way."""
         first = next((sequence for sequence in self.waiting if not sequence.held), None)
         if first is None:
@@ -132,7 +167,7 @@ class Scheduler:
         active = [sequence for sequence in self.running if not sequence.held]
         return first if len(active) < self._max_seqs and self._fits_beside(first, active) else None
 
-    def _fits_beside(self, sequence: Sequence, others: list[Sequence]) -> bool:
+    def _fits_beside(self, sequence: S, others: list[S]) -> bool:
         """`others` are some of those that run; the rest count as gone."""
         if sum(s.num_cross_rows for s in (*others, sequence)) > self.max_cross_rows:
             return False
@@ -142,25 +177,25 @@ class Scheduler:
         taken = set(found).union(*(other.pages for other in others))
         return len(taken) + short - len(found) <= self.num_pages
 
-    def _pages_short(self, sequence: Sequence) -> int:
-        return -(-len(sequence.token_ids) // self._page_size) - len(sequence.pages)
+    def _pages_short(self, sequence: S) -> int:
+        return -(-sequence.length // self._page_size) - len(sequence.pages)
 
-    def _reserve(self, sequence: Sequence) -> bool:
+    def _reserve(self, sequence: S) -> bool:
         needed = self._pages_short(sequence)
         if needed > self.num_free_pages:
             return False
         sequence.pages += [self._pool.take() for _ in range(needed)]
         return True
 
-    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+    def _reusable_keys(self, sequence: S) -> list[bytes]:
         """Of the pages that it has yet to compute and could do without computing."""
         if not self._shares_pages:
             return []
         size = self._page_size
         count = sequence.first_needed // size
-        return page_keys(sequence, count, size)[sequence.num_cached // size : count]
+        return sequence.keys_for(count, size)[sequence.num_scheduled // size : count]
 
-    def _reuse(self, sequence: Sequence) -> None:
+    def _reuse(self, sequence: S) -> None:
         """Skip ahead over pages that exist already, giving up any that it had in their place."""
         if not (found := self._pool.find(self._reusable_keys(sequence))):
             return
@@ -175,16 +210,16 @@ class Scheduler:
             sequence.num_reused += skipped
             sequence.num_reported = sequence.num_cached
 
-    def _publish(self, sequence: Sequence) -> None:
+    def _publish(self, sequence: S) -> None:
         # The last token's position may be computed again, when a prompt in pieces ends.
         count = min(sequence.num_cached, len(sequence.token_ids) - 1) // self._page_size
         if count > sequence.num_published and sequence.is_finite:
-            keys = page_keys(sequence, count, self._page_size)
+            keys = sequence.keys_for(count, self._page_size)
             for index in range(sequence.num_published, count):
                 self._pool.publish(sequence.pages[index], keys[index])
             sequence.num_published = count
 
-    def _preempt(self) -> Sequence:
+    def _preempt(self) -> S:
         """The newest of the held sequences, or else the newest of all."""
         victim = max(reversed(self.running), key=lambda sequence: sequence.held)
         self.running.remove(victim)
@@ -193,7 +228,7 @@ class Scheduler:
         self.num_preemptions += 1
         return victim
 
-    def _release(self, sequence: Sequence) -> None:
+    def _release(self, sequence: S) -> None:
         if self._shares_pages:
             sequence.num_published = 0  # A page that had a twin may be the only one by now.
             self._publish(sequence)
@@ -202,5 +237,4 @@ class Scheduler:
             self._pool.release(sequence.pages[index])
             if index < sequence.num_published:
                 self._pool.refresh(sequence.page_keys[index])
-        sequence.pages, sequence.cross_cache = [], {}
-        sequence.num_cached = sequence.num_published = 0
+        sequence.forget_cache()

@@ -24,6 +24,7 @@ class Readback:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._copied: torch.cuda.Event | None = None
         self._readers: list[Callable[[], None]] = []
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -33,8 +34,13 @@ class Readback:
     def then(self, reader: Callable[[], None]) -> None:
         self._readers.append(reader)
 
+    def close(self) -> None:
+        """Every copy has been asked for. `wait` does not wait for work that is queued later."""
+        if self._device.type != "cpu":
+            self._copied = torch.cuda.current_stream(self._device).record_event()
+
     def wait(self) -> None:
         if self._device.type != "cpu":
-            torch.cuda.current_stream(self._device).synchronize()
+            (self._copied or torch.cuda.current_stream(self._device)).synchronize()
         for reader in self._readers:
             reader()

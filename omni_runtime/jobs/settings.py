@@ -23,7 +23,7 @@ _NEUTRAL_BY_PURPOSE = {
     "limits": "max_num_seqs max_num_batched_tokens max_requests max_unread_bytes "
     "max_queued_chunks limit_mm_per_prompt",
     "speed": "kv_cache_memory_bytes page_size enable_prefix_caching prefix_cache_tokens "
-    "media_cache_bytes enforce_eager shm_threshold_bytes async_chunk",
+    "media_cache_bytes enforce_eager async_scheduling shm_threshold_bytes async_chunk",
     "time-outs": "request_timeout heartbeat_timeout step_timeout stage_init_timeout init_timeout",
     "logs": "log_stats log_dir",
     "no effect": "batch_timeout worker_backend trust_remote_code",

@@ -162,4 +162,4 @@ class Qwen2VL(TransformersFamily):
             # The text goes on from the item's largest position, not from its count of tokens.
             following = torch.arange(len(positions) - last - 1) - int(item.is_wrapped)
             positions[last + 1 :] = positions[last].max() + 1 + following.clamp(min=0)[:, None]
-        sequence.set_positions(positions)
+        sequence.positions = positions

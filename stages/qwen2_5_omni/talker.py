@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.loading.checkpoint import open_weights
 from omni_runtime.engine.model.decoder import Decoder
+from omni_runtime.engine.reports import StepResult
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
-from omni_runtime.stage import Chunk, InputError, Request, Stage, StageContext
+from omni_runtime.stage import Chunk, InputError, Request, StageContext
 
+from ..engine_stage import EngineStage
 from ..speech.pieces import ENDED_EARLY
 from .speakers import Speaker, Speakers, speech_files
 
@@ -46,14 +47,13 @@ class _Speech:
         return self.sequence is not None and self.sequence.num_sampled <= self.num_text_rows
 
 
-class QwenOmniTalker(Stage):
+class QwenOmniTalker(EngineStage[_Speech]):
     Settings = TalkerSettings
 
     def __init__(self, settings: TalkerSettings, context: StageContext) -> None:
         from ..families.base import read_config
         from ..families.text_config import with_three_axes
 
-        super().__init__(settings, context)
         (model, folder), device = speech_files(context), torch.device(context.device)
         self._speakers, whole = Speakers(folder, settings.voice), read_config(folder)
         self._config = config = whole.talker_config
@@ -78,21 +78,19 @@ class QwenOmniTalker(Stage):
             decoder_config, weights, dtype, device, "talker.model.", head, table
         )
         weights.check_all_read()
-        self._engine = Engine(self._decoder, settings, context.gpu_memory_utilization)
+        super().__init__(settings, context, self._decoder)
         self._ends = frozenset([config.tts_codec_pad_token_id, config.tts_codec_end_token_id])
         soundless = range(whole.token2wav_config.dit_config.num_embeds + 1, config.vocab_size)
         self._banned = [
             [code] for code in {config.tts_codec_start_token_id, *soundless} - self._ends
         ]
-        self._speeches: dict[str, _Speech] = {}
-        self._silent: list[str] = []
 
     def prepare(self, request: Request) -> Speaker:
         self._engine.check_sampling(request.sampling)
         return self._speakers.find(request.voice)
 
     def add(self, request: Request, prepared: Speaker) -> None:
-        self._speeches[request.request_id] = _Speech(request, prepared)
+        self._live[request.request_id] = _Speech(request, prepared)
 
     def _projected(self, rows: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return F.linear(rows.to(self._projection), self._projection, bias)
@@ -103,7 +101,7 @@ class QwenOmniTalker(Stage):
         )
 
     def receive(self, chunk: Chunk) -> None:
-        speech = self._speeches[chunk.request_id]
+        speech = self._live[chunk.request_id]
         if "prompt" in chunk.tensors:
             speech.prompt = dict(chunk.tensors)
             if (length := len(speech.prompt["prompt"])) + 2 >= self._engine.max_model_len:
@@ -115,7 +113,8 @@ class QwenOmniTalker(Stage):
         if rows and speech.sequence is None:
             speech.sequence = self._start(speech, rows.pop(0))
         if (sequence := speech.sequence) is None or sequence.added_rows is None:
-            self._silent += [chunk.request_id] * chunk.last
+            if chunk.last:
+                self._endings[chunk.request_id] = Chunk(chunk.request_id, finish_reason="stop")
             return
         sequence.added_rows += rows
         if chunk.last:
@@ -132,61 +131,38 @@ class QwenOmniTalker(Stage):
         opening = [config.tts_codec_pad_token_id, config.tts_codec_start_token_id]
         rows = torch.stack([self._cue(speech, speech.speaker.token_id), first_row])
         rows += self._decoder.embed(torch.tensor(opening, device=rows.device))
+        positions = speech.prompt["positions"]
+        following = positions[-1].max() + torch.tensor([[1], [2]]).expand(2, 3)
         sequence = Sequence(
             speech.request.request_id,
             speech.request.sampling.model_copy(update={"logprobs": None, "prompt_logprobs": None}),
             [config.tts_codec_mask_token_id] * len(prompt) + opening,
-            [(0, prompt), (len(prompt), rows)],
-            self._ends,
-            self._banned,
+            embeddings=[(0, prompt), (len(prompt), rows)],
             added_rows=[],
+            positions=torch.cat([positions, following]),
+            eos_token_ids=self._ends,
+            banned_phrases=self._banned,
             forced_ids=deque(speech.request.forced_draws),
+            is_replay=bool(speech.request.forced_draws),
         )
-        positions = speech.prompt["positions"]
-        following = positions[-1].max() + torch.tensor([[1], [2]]).expand(2, 3)
-        sequence.set_positions(torch.cat([positions, following]))
         self._engine.add(sequence)
         return sequence
 
-    def has_work(self) -> bool:
-        return self._engine.has_work() or bool(self._silent)
-
-    def step(self) -> list[Chunk]:
-        chunks, self._silent = [Chunk(name, finish_reason="stop") for name in self._silent], []
-        for result in self._engine.step():
-            speech, code = self._speeches[result.request_id], result.token_id
-            self.context.note(result.request_id, result.activity)
-            if code is not None:
-                speech.unsent.append(code)
-            if result.finish_reason or len(speech.unsent) == _CODES_PER_CHUNK:
-                chunks.append(self._chunk(speech, result.finish_reason))
-        for chunk in chunks:
-            if chunk.last:
-                self.drop(chunk.request_id)
-        return chunks
-
-    def _chunk(self, speech: _Speech, finish_reason: str | None) -> Chunk:
+    def _advance(self, speech: _Speech, result: StepResult) -> Chunk | None:
+        if result.token_id is not None:
+            speech.unsent.append(result.token_id)
+        if not (finish_reason := result.finish_reason) and len(speech.unsent) < _CODES_PER_CHUNK:
+            return None
         draws, speech.unsent = speech.unsent, []
         spoken = draws[:-1] if finish_reason == "stop" else draws
         codes = [code for code in spoken if code not in self._ends]
-        request_id = speech.request.request_id
-        chunk = Chunk(request_id, token_ids=codes, finish_reason=finish_reason, draws=draws)
+        chunk = Chunk(result.request_id, token_ids=codes, finish_reason=finish_reason, draws=draws)
         if finish_reason == "stop" and speech.has_unread_text:
             chunk.finish_reason, chunk.stop_reason = "length", ENDED_EARLY
         return chunk
 
     def is_full(self, request_id: str) -> bool:
-        if (sequence := self._speeches[request_id].sequence) is None:
+        if (sequence := self._live[request_id].sequence) is None:
             return False
         num_spoken = sequence.num_sampled - sequence.num_unannounced
         return len(sequence.added_rows or ()) - num_spoken >= _QUEUED_ROWS
-
-    def hold(self, request_id: str, held: bool) -> None:
-        self._engine.hold(request_id, held)
-
-    def drop(self, request_id: str) -> None:
-        self._engine.drop(request_id)
-        self._speeches.pop(request_id, None)
-
-    def num_waiting(self) -> int:
-        return len(self._engine.scheduler.waiting)

@@ -112,6 +112,7 @@ class Intake:
             banned_phrases=banned,
             closing_token_ids=self._family.text_end_token_ids,
             forced_ids=deque(request.forced_draws),
+            is_replay=bool(request.forced_draws),
             cache_salt=prompt.cache_salt,
         )
         self._family.attach(sequence, model_input, rows)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 
 import torch
 
-from omni_runtime.engine.engine import StepResult
+from omni_runtime.engine.reports import StepResult
 from omni_runtime.engine.sampling.detokenizer import Detokenizer
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.stage import Chunk, Logprob

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from pydantic import NonNegativeInt, field_validator
 
-from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.loading.checkpoint import open_weights
+from omni_runtime.engine.reports import StepResult
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.hub import Repository, read_json
@@ -18,10 +18,10 @@ from omni_runtime.stage import (
     Prompt,
     Request,
     SamplingParams,
-    Stage,
     StageContext,
 )
 
+from ..engine_stage import EngineStage
 from ..families.family import Family, find_family, quieten_transformers
 from ..whisper.transcriber import DEFAULT_MODEL, Transcriber
 from .intake import Intake
@@ -48,20 +48,20 @@ class ThinkerSettings(EngineSettings):
         return template
 
 
-class Thinker(Stage):
+class Thinker(EngineStage[Reply]):
     Settings = ThinkerSettings
     settings: ThinkerSettings
     tasks = ("reply", "speak", "transcribe")
 
     def __init__(self, settings: ThinkerSettings, context: StageContext) -> None:
-        super().__init__(settings, context)
+        self.settings = settings
         quieten_transformers()
         device = torch.device(context.device)
         transcriber = Transcriber(settings.asr_model, settings.asr_language, context)
         self._family = self.load_family(context.repository, device)
         self._family.tokenizer.no_truncation()
         self._family.tokenizer.no_padding()
-        self._engine = Engine(self._family.decoder, settings, context.gpu_memory_utilization)
+        super().__init__(settings, context, self._family.decoder)
         self._intake = Intake(
             self._family,
             self._engine,
@@ -76,8 +76,6 @@ class Thinker(Stage):
             for key, value in settings.mm_processor_kwargs.items()
             if key not in inapplicable
         }
-        self._replies: dict[str, Reply] = {}
-        self._whole_replies: dict[str, Chunk] = {}
         try:
             self._warm_up()
         except InputError as error:  # It is the deploy file's defaults that are at fault.
@@ -109,35 +107,10 @@ class Thinker(Stage):
 
     def add(self, request: Request, prepared: Sequence | Chunk) -> None:
         if isinstance(prepared, Chunk):
-            self._whole_replies[request.request_id] = prepared
+            self._endings[request.request_id] = prepared
             return
         self._engine.add(prepared)
-        self._replies[request.request_id] = Reply(prepared, self._family, request.has_consumer)
+        self._live[request.request_id] = Reply(prepared, self._family, request.has_consumer)
 
-    def has_work(self) -> bool:
-        return bool(self._whole_replies) or self._engine.has_work()
-
-    def step(self) -> list[Chunk]:
-        if self._whole_replies:  # They do not wait for a pass of the decoder.
-            whole, self._whole_replies = self._whole_replies, {}
-            return list(whole.values())
-        chunks = []
-        for result in self._engine.step():
-            self.context.note(result.request_id, result.activity)
-            # A stop string may have ended it at an earlier one of its forced tokens.
-            if (reply := self._replies.get(result.request_id)) and (chunk := reply.advance(result)):
-                chunks.append(chunk)
-                if chunk.last:
-                    self.drop(result.request_id)
-        return chunks
-
-    def hold(self, request_id: str, held: bool) -> None:
-        self._engine.hold(request_id, held)
-
-    def drop(self, request_id: str) -> None:
-        self._engine.drop(request_id)
-        self._replies.pop(request_id, None)
-        self._whole_replies.pop(request_id, None)
-
-    def num_waiting(self) -> int:
-        return len(self._engine.scheduler.waiting)
+    def _advance(self, reply: Reply, result: StepResult) -> Chunk | None:
+        return reply.advance(result)

@@ -79,16 +79,23 @@ def run_out_of_memory(monkeypatch, decoder, method, max_rows, error=torch.OutOfM
 @pytest.mark.parametrize(
     ("method", "max_rows", "first_sizes"), [("forward", 10, [36, 18, 9, 9]), ("logits", 2, [4])]
 )
+@pytest.mark.parametrize("overlaps", [False, True])
 def test_a_step_out_of_memory_shrinks_and_changes_no_result(
-    decoder, monkeypatch, method, max_rows, first_sizes
+    decoder, monkeypatch, method, max_rows, first_sizes, overlaps
 ):
     def batch():
         return [request(str(i), random_ids(9, i), hidden_from=4) for i in range(4)]
 
     expected = run(engine_for(decoder), batch())
     sizes = run_out_of_memory(monkeypatch, decoder, method, max_rows)
-    assert_same(run(engine_for(decoder), batch()), expected)
+    assert_same(run(engine_for(decoder, async_scheduling=overlaps), batch()), expected)
     assert sizes[: len(first_sizes)] == first_sizes
+
+
+def test_running_out_of_memory_while_scoring_a_prompt_loses_no_entry(decoder, monkeypatch):
+    expected = run(engine_for(decoder), [asking()])
+    run_out_of_memory(monkeypatch, decoder, "logits", 4)
+    assert_same(run(engine_for(decoder), [asking()]), expected)
 
 
 def test_steps_grow_back_once_there_is_memory(decoder, monkeypatch):

@@ -150,7 +150,7 @@ def test_fused_layers_equal_the_torch_path(kernels, monkeypatch, shape):
     fused = decoder_on(kernels, monkeypatch, **SHAPES[shape])
     for page_size, budget in ((16, 2048), (3, 37)):
         engine = engine_for(fused, 250, page_size, max_num_batched_tokens=budget)
-        engine._cache.fill_(torch.nan)
+        engine.runner.cache.pages.fill_(torch.nan)
         assert_same(run(engine, requests(lengths)), expected)
 
 

@@ -70,7 +70,7 @@ def with_embeddings(seed):
 def with_positions(seed):
     sequence, positions = request("r", PROMPT), torch.arange(22)[:, None].repeat(1, 3)
     positions[9, 2] -= seed
-    sequence.set_positions(positions)
+    sequence.positions = positions
     return sequence
 
 

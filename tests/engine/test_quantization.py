@@ -1,6 +1,7 @@
 """`quantization: int8`, against transformers with the same rounded weights."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,9 +38,9 @@ def rounded(model):
     return rounded.double()
 
 
-@pytest.fixture(params=["avx2", "portable", None])
+@pytest.fixture(params=["avx2", "portable"])
 def build(request, monkeypatch):
-    kernels = request.param and (load_build(request.param) or pytest.skip("no such build here"))
+    kernels = load_build(request.param) or pytest.skip("no such build here")
     monkeypatch.setattr(linear, "best_kernels", lambda: kernels)
     return request.param
 
@@ -69,10 +70,13 @@ def test_it_works_beside_half_precision(model, rounded, build):
     assert (decoder.logits(hidden) - expected).norm() < 0.05 * expected.norm()
 
 
-def test_an_install_without_kernels_says_so_once(model, monkeypatch, caplog):
+def test_an_install_without_kernels_says_so_and_keeps_the_weights_whole(model, monkeypatch, caplog):
     monkeypatch.setattr(linear, "best_kernels", lambda: None)
-    linear._warn_of_slow_int8.cache_clear()
-    int8_decoder(model)
+    monkeypatch.setattr("omni_runtime.engine.loading.weights.best_kernels", lambda: None)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=3000))
+    decoder, hidden = int8_decoder(model), torch.ones(1, model.config.hidden_size)
+    torch.testing.assert_close(decoder.logits(hidden), model.lm_head(hidden))
+    assert decoder.weights.choose_dtype("auto", decoder.device, 1000) == torch.bfloat16
     assert caplog.text.count("Install a C compiler") == 1
 
 

@@ -1,59 +1,132 @@
+"""The scheduler alone, with a dictionary for a cache."""
+
 import random
+from collections import deque
 
 import pytest
 
 from omni_runtime import SamplingParams
 from omni_runtime.engine.scheduler import Scheduler
-from omni_runtime.engine.sequence import Sequence
+from omni_runtime.engine.token_sequence import TokenSequence
+
+STOP = 7
 
 
-def sequence(length):
-    return Sequence("r", SamplingParams(), [0] * length)
+def sequence(name, prompt, max_tokens=None, **fields):
+    sampling = SamplingParams(max_tokens=max_tokens, stop_token_ids=[STOP])
+    return TokenSequence(name, sampling, list(prompt), **fields)
+
+
+def lengths(batch):
+    return {owner.request_id: piece.length for owner, piece in batch.slices.items()}
+
+
+def record(scheduler, batch, token=0):
+    for owner, piece in batch.slices.items():
+        scheduler.record(owner, token if piece.draws else None)
 
 
 def test_a_long_prompt_is_chunked_beside_a_live_reply():
-    scheduler, long, live = Scheduler(100, 4, 8, 10), sequence(25), sequence(1)
-    scheduler.add(live)
-    scheduler.add(long)
-    steps = []
-    for _ in range(3):
-        slices = scheduler.schedule()
-        steps.append([(piece.sequence is live, piece.length) for piece in slices])
-        for piece in slices:
-            piece.sequence.num_cached = piece.end
-        live.token_ids.append(0)
-    assert steps == [[(True, 1), (False, length)] for length in (9, 9, 7)]
+    scheduler = Scheduler(100, 4, 8, 10)
+    scheduler.add(sequence("live", [0]))
+    scheduler.add(sequence("long", [0] * 25))
+    for length in (9, 9, 7):
+        batch = scheduler.next()
+        assert lengths(batch) == {"live": 1, "long": length}
+        record(scheduler, batch)
 
 
+def test_a_replay_goes_first_and_other_forced_replies_wait_their_turn():
+    scheduler = Scheduler(100, 4, 1, 10)
+    scheduler.add(sequence("early", [0], 1))
+    scheduler.add(sequence("forced", [0], 1, forced_ids=deque([1])))
+    scheduler.add(sequence("replay", [0], 1, forced_ids=deque([1]), is_replay=True))
+    for name in ("replay", "early", "forced"):
+        batch = scheduler.next()
+        assert lengths(batch) == {name: 1}
+        record(scheduler, batch)
+
+
+def test_the_next_step_is_planned_before_its_token_is_known_unless_that_is_the_last():
+    scheduler = Scheduler(100, 4, 8, 10)
+    scheduler.add(going_on := sequence("going on", [1, 2, 3, 4]))
+    scheduler.add(sequence("ending", [5], max_tokens=1))
+    scheduler.next()
+    ((owner, piece),) = scheduler.next().slices.items()
+    assert (owner, piece.start, piece.token_ids, len(piece.pages)) == (going_on, 4, [], 2)
+    assert scheduler.record(going_on, STOP) == "stop"
+    assert not going_on.in_flight
+
+
+def test_a_page_in_flight_is_waited_for_and_shared_only_once_it_is_recorded():
+    scheduler = Scheduler(100, 4, 8, 99, max_kept_pages=9)
+    for name in "ab":
+        scheduler.add(sequence(name, range(10, 19)))
+    first, second = scheduler.next(), scheduler.next()
+    assert (lengths(first), lengths(second)) == ({"a": 9}, {"a": 1})
+    record(scheduler, first)
+    assert lengths(scheduler.next()) == {"a": 1, "b": 1}
+
+
+def draw(context):
+    return hash(tuple(context)) % 23
+
+
+def reply_to(prompt, max_tokens):
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + max_tokens and STOP not in tokens[len(prompt) :]:
+        tokens.append(draw(tokens))
+    return tokens[len(prompt) :]
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize("seed", range(30))
-def test_random_traffic_finishes_within_the_limits_and_returns_every_page(seed):
-    rng = random.Random(seed)
+def test_random_traffic_gets_its_replies_within_the_limits_and_returns_every_page(seed, runs_ahead):
+    rng, shares = random.Random(seed), seed % 2
     max_seqs, max_tokens = rng.randint(1, 6), rng.randint(1, 20)
-    scheduler = Scheduler(12, 4, max_seqs, max_tokens)
-    arriving, final_length = [sequence(rng.randint(1, 24)) for _ in range(30)], {}
+    scheduler = Scheduler(12, 4, max_seqs, max_tokens, max_kept_pages=5 if shares else None)
+    prompts = {str(i): [rng.randrange(2)] * rng.randint(1, 24) for i in range(30)}
+    arriving = [sequence(name, prompt, rng.randint(1, 24)) for name, prompt in prompts.items()]
+    cache, launched, unfinished = {}, deque(), set()
+
+    def launch(batch):
+        drawn, before = {}, launched[-1][1] if launched else {}
+        for owner, piece in batch.slices.items():
+            slots = [(piece.pages[i // 4], i % 4) for i in range(piece.end)]
+            cache.update(zip(slots[piece.start :], piece.token_ids or [before[owner]], strict=True))
+            drawn[owner] = draw(cache[slot] for slot in slots) if piece.draws else None
+        launched.append((batch, drawn))
+
+    def collect():
+        batch, drawn = launched.popleft()
+        for owner, piece in batch.slices.items():
+            if piece in owner.in_flight and scheduler.record(owner, drawn[owner]):
+                expected = reply_to(prompts[owner.request_id], owner.sampling.max_tokens)
+                assert owner.sampled_ids == expected
+                unfinished.remove(owner.request_id)
+
     for _ in range(20_000):
         if arriving and rng.random() < 0.3:
             scheduler.add(new := arriving.pop())
-            final_length[new] = len(new.token_ids) + rng.randint(1, 24)
-        if final_length and rng.random() < 0.01:
-            scheduler.remove(aborted := rng.choice(list(final_length)))
-            del final_length[aborted]
-        assert scheduler.has_work() == bool(final_length)
-        slices = scheduler.schedule()
-        pages = [page for live in final_length for page in live.pages]
-        assert len(set(pages)) == len(pages) == 12 - scheduler.num_free_pages
-        assert len(slices) <= max_seqs
-        assert sum(piece.length for piece in slices) <= max_tokens
-        for piece in slices:
-            live = piece.sequence
-            assert piece.start == live.num_cached < piece.end <= 4 * len(live.pages)
-            live.num_cached = piece.end
-            if not live.num_uncached:
-                live.token_ids.append(0)
-            if len(live.token_ids) == final_length[live]:
-                scheduler.remove(live)
-                del final_length[live]
-        if not arriving and not final_length:
+            unfinished.add(new.request_id)
+        if unfinished and rng.random() < 0.01:
+            scheduler.drop(aborted := rng.choice(sorted(unfinished)))
+            unfinished.remove(aborted)
+        if rng.random() < 0.01:
+            launched.clear()
+            scheduler.take_back()
+        assert launched or scheduler.has_work() == bool(unfinished)
+        batch = scheduler.next()
+        pages = [page for live in scheduler.sequences.values() for page in live.pages]
+        assert len(set(pages)) == 12 - scheduler.num_free_pages
+        assert shares or len(set(pages)) == len(pages)
+        assert len(batch.slices) <= max_seqs
+        assert batch.num_tokens <= max_tokens
+        if batch.slices:
+            launch(batch)
+        if len(launched) > (runs_ahead and bool(batch.slices)):
+            collect()
+        if not arriving and not unfinished:
             break
-    assert not final_length
+    assert not unfinished
     assert scheduler.num_free_pages == 12

@@ -57,7 +57,7 @@ def traffic(config):
         request("added", [9, 8], 16, added_rows=[*random_rows(3)], last_row_repeats=True),
     ]
     if config.rope_sections:
-        sequences[1].set_positions(torch.arange(21)[:, None] // torch.tensor([1, 2, 3]))
+        sequences[1].positions = torch.arange(21)[:, None] // torch.tensor([1, 2, 3])
     if config.cross_layers:
         sequences[2].cross_states = [random_rows(5)]
         sequences[2].cross_spans = [CrossSpan(2, [range(5)])]
@@ -68,27 +68,27 @@ def watch_shapes(monkeypatch):
     """For each replay from now on, its requests and its shape."""
     seen, original = [], DecodeGraphs.run
 
-    def watching(graphs, shape, slices, embedded):
+    def watching(graphs, shape, slices, *inputs):
         seen.append((len(slices), *shape))
-        return original(graphs, shape, slices, embedded)
+        return original(graphs, shape, slices, *inputs)
 
     monkeypatch.setattr(DecodeGraphs, "run", watching)
     return seen
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_padded_replays_give_the_plain_results(monkeypatch, variant, device):
+@pytest.mark.parametrize(
+    ("variant", "overlaps"), [*((name, False) for name in VARIANTS), ("three-axes", True)]
+)
+def test_padded_replays_give_the_plain_results(monkeypatch, variant, overlaps, device):
     decoder = random_decoder(device, EXACT[device], **VARIANTS[variant])
     turn_on_fast_paths(monkeypatch)
     if device == "cpu":
         capture_with(monkeypatch, lambda step: Recording(step).replay)
-    plain, fast = (
-        engine_for(decoder, page_size=16, max_num_seqs=6, enforce_eager=eager)
-        for eager in (True, False)
-    )
-    assert plain.graphs is None
-    fast._cache.fill_(torch.nan)
+    plain = engine_for(decoder, page_size=16, max_num_seqs=6, enforce_eager=True)
+    fast = engine_for(decoder, page_size=16, max_num_seqs=6, async_scheduling=overlaps)
+    assert plain.runner.graphs is None
+    fast.runner.cache.pages.fill_(torch.nan)
     shapes = watch_shapes(monkeypatch)
     assert_same(run(fast, traffic(decoder.config)), run(plain, traffic(decoder.config)))
     assert {(3, 4, 32), (3, 4, 64), (2, 2, 64), (1, 1, 32)} <= set(shapes)
@@ -139,7 +139,10 @@ def test_in_bfloat16_the_fast_paths_are_as_close_as_the_plain_one(monkeypatch, p
     if page_size is None:
         monkeypatch.setattr(VARLEN, plain_varlen() if device == "cpu" else real_varlen())
     engine = engine_for(decoder, page_size=page_size, **settings)
-    assert (engine._cache.shape[2], bool(engine.flash_kernel)) == (page_size or 256, not page_size)
+    assert (engine.runner.cache.pages.shape[2], bool(engine.runner.flash_kernel)) == (
+        page_size or 256,
+        not page_size,
+    )
     shapes = watch_shapes(monkeypatch)
     assert mean_error(hidden_states(engine), exact) <= 1.5 * mean_error(plain, exact)
     assert len(shapes) >= 8
@@ -149,8 +152,12 @@ def test_a_torch_without_paging_uses_sdpa_and_small_pages(monkeypatch, caplog):
     turn_on_fast_paths(monkeypatch)
     monkeypatch.setattr(VARLEN, lambda query, key, value, cu_q, cu_k, max_q, max_k: 1 / 0)
     engine = engine_for(random_decoder(dtype=torch.bfloat16), page_size=None, max_num_seqs=1)
-    assert (engine.flash_kernel, engine._cache.shape[2], caplog.messages) == (None, 16, [])
-    assert engine.graphs
+    assert (engine.runner.flash_kernel, engine.runner.cache.pages.shape[2], caplog.messages) == (
+        None,
+        16,
+        [],
+    )
+    assert engine.runner.graphs
 
 
 @pytest.mark.parametrize("fault", ["differs", "NotImplementedError"])
@@ -185,7 +192,7 @@ def test_padded_attention_that_ignores_its_mask_is_noticed(monkeypatch, caplog):
     turn_on_fast_paths(monkeypatch)
     unmasked = "omni_runtime.engine.gpu.decode_graphs.attend_singly"
     monkeypatch.setattr(unmasked, lambda queries, pages, _: attend_singly(queries, pages, None))
-    assert engine_for(random_decoder(dtype=torch.bfloat16)).graphs is None
+    assert engine_for(random_decoder(dtype=torch.bfloat16)).runner.graphs is None
     assert "differs" in caplog.text
 
 
@@ -238,22 +245,26 @@ def demanding(config):
     ("variant", "page_size", "shaper"),
     [("cross", 16, shape_logits), ("three-axes", None, shape_code_logits)],
 )
-def test_a_step_stays_on_its_device_and_waits_for_it_once(monkeypatch, variant, page_size, shaper):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_step_stays_on_its_device_and_waits_for_it_once(
+    monkeypatch, variant, page_size, shaper, overlaps
+):
     card = MetaCard(monkeypatch)
     turn_on_fast_paths(monkeypatch)
     if page_size is None:
         real_varlen()
     decoder = random_decoder("meta", torch.bfloat16, context_length=512, **VARIANTS[variant])
-    engine = engine_for(decoder, page_size=page_size, max_num_seqs=4, max_num_batched_tokens=300)
-    engine._shaper, shapes, results = shaper, watch_shapes(monkeypatch), []
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 300}
+    engine = engine_for(decoder, page_size=page_size, async_scheduling=overlaps, **limits)
+    engine.runner.shaper, shapes, results = shaper, watch_shapes(monkeypatch), []
     for sequence in demanding(decoder.config):
         engine.add(sequence)
     while engine.has_work():
-        card.waits = 0
+        card.waits, only_launches = 0, overlaps and not engine.runner.launched
         with card:
             results += engine.step()
-        assert card.waits == 1
-    assert bool(engine.flash_kernel) == (page_size is None)
+        assert card.waits == (0 if only_launches else 1)
+    assert bool(engine.runner.flash_kernel) == (page_size is None)
     assert shapes or variant == "cross"
     assert {r.hidden.device.type for r in results if r.hidden is not None} == {"cpu"}
 
@@ -280,7 +291,7 @@ def test_the_meta_card_notices_a_wait(monkeypatch, mistake):
 def test_a_real_card_is_waited_for_once_a_step(shaper):
     decoder = random_decoder("cuda", torch.bfloat16)
     engine, results = engine_for(decoder, page_size=None, max_num_batched_tokens=300), []
-    engine._shaper = shaper
+    engine.runner.shaper = shaper
     for sequence in demanding(decoder.config):
         engine.add(sequence)
     torch.cuda.set_sync_debug_mode("warn")
@@ -300,7 +311,7 @@ def test_a_real_card_is_waited_for_once_a_step(shaper):
 def test_a_draw_does_not_depend_on_the_options_of_its_batch_mates(shaper, device):
     decoder = random_decoder(device)
     engine, alone = engine_for(decoder, max_num_seqs=4), {}
-    engine._shaper = shaper
+    engine.runner.shaper = shaper
     for sequence in demanding(decoder.config):
         alone |= run(engine, [sequence])
     assert_same(run(engine, demanding(decoder.config)), alone)

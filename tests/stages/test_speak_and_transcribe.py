@@ -142,7 +142,7 @@ def test_speech_survives_a_replay_of_the_thinker(minicpmo, monkeypatch):
     step, spoken, crashes = Thinker.step, [], []
 
     def crash_once(thinker):
-        if not crashes and len(thinker._replies) < 2:
+        if not crashes and len(thinker._live) < 2:
             return []  # A request that is alone in a crash is failed.
         if spoken and not crashes:
             crashes.append(len(spoken))

@@ -110,6 +110,7 @@ class MetaCard(TorchFunctionMode):
         super().__init__()
         self.waits, self._pinned = 0, None
         stream, generator = SimpleNamespace(synchronize=self._wait), torch.Generator
+        stream.record_event = lambda: stream
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
         monkeypatch.setattr(torch, "Generator", lambda _="cpu": generator())
         monkeypatch.setattr(fast_paths, "require_close", lambda *_: None)

@@ -15,7 +15,7 @@ from omni_runtime.coordinator import Coordinator, Ticket
 from omni_runtime.deploy.loader import load_deploy_config
 from omni_runtime.deploy.placement import plan_workers
 from omni_runtime.engine.scheduler import Scheduler
-from omni_runtime.engine.sequence import Sequence
+from omni_runtime.engine.token_sequence import TokenSequence
 from omni_runtime.hosts.base import addresses_of
 from omni_runtime.profiling.timeline import Recorder
 from omni_runtime.request.prompts import ParsedPrompt, Prompt
@@ -40,46 +40,41 @@ class Thinker(Stage):
     def __init__(self, rng):
         super().__init__(None, StageContext())
         self.scheduler = Scheduler(PAGES, PAGE_SIZE, 4, 12, max_kept_pages=6)
-        self.rng, self.live, self.cache = rng, {}, {}
+        self.rng, self.live, self.cache = rng, self.scheduler.sequences, {}
+        self.forced = {}
 
     def add(self, request, prepared):
-        sequence = Sequence(request.request_id, request.sampling, list(request.prompt.token_ids))
-        sequence.forced_ids = deque(request.forced_draws)
-        self.live[request.request_id] = sequence
-        self.scheduler.add(sequence)
+        prompt, forced = list(request.prompt.token_ids), deque(request.forced_draws)
+        self.forced[request.request_id] = forced
+        self.scheduler.add(
+            TokenSequence(request.request_id, request.sampling, prompt, is_replay=bool(forced))
+        )
 
     def has_work(self):
         return self.scheduler.has_work()
 
     def step(self):
-        slices = self.scheduler.schedule()
-        return [chunk for piece in slices if (chunk := self.compute(piece))]
+        slices = self.scheduler.next().slices.items()
+        return [chunk for sequence, piece in slices if (chunk := self.compute(sequence, piece))]
 
-    def compute(self, piece):
-        sequence = piece.sequence
-        slots = [(sequence.pages[i // PAGE_SIZE], i % PAGE_SIZE) for i in range(piece.end)]
-        self.cache.update(
-            zip(slots[piece.start :], sequence.token_ids[piece.start :], strict=False)
-        )
+    def compute(self, sequence, piece):
+        slots = [(piece.pages[i // PAGE_SIZE], i % PAGE_SIZE) for i in range(piece.end)]
+        self.cache.update(zip(slots[piece.start :], piece.token_ids, strict=True))
         assert [self.cache[slot] for slot in slots] == sequence.token_ids[: piece.end]
-        sequence.num_cached = piece.end
-        if piece.end < len(sequence.token_ids):
-            return None
+        if not piece.draws:
+            return self.scheduler.record(sequence, None)
         if sequence.num_sampled == 2 and sequence.token_ids[0] in (KILL, RAISE):
             raise Killed if sequence.token_ids[0] == KILL else RuntimeError("the step broke")
-        token = sequence.forced_ids.popleft() if sequence.forced_ids else self.rng.randrange(100)
-        reason = sequence.finish_reason(token, PAGES * PAGE_SIZE)
-        sequence.append(token)
-        if reason:
-            self.drop(sequence.request_id)
+        forced = self.forced[sequence.request_id]
+        token = forced.popleft() if forced else self.rng.randrange(100)
+        reason = self.scheduler.record(sequence, token)
         return Chunk(sequence.request_id, f"{token} ", [token], finish_reason=reason)
 
     def hold(self, request_id, held):
         self.live[request_id].held = held
 
     def drop(self, request_id):
-        if sequence := self.live.pop(request_id, None):
-            self.scheduler.remove(sequence)
+        self.scheduler.drop(request_id)
 
 
 class Follower(Stage):

@@ -1,5 +1,6 @@
 """Sizes and allocates an engine's pages."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
@@ -9,18 +10,23 @@ from ..model.decoder import Decoder
 from ..settings import EngineSettings
 from .memory import spare_bytes
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class KVCache:
     pages: torch.Tensor
     """`[layers, pages, page size, 2 * kv heads, head dim]`, keys before values."""
     max_cross_rows: int
+    max_length: int
+    """The context: the model's, unless the settings or the pages allow less."""
 
 
 def allocate_cache(
-    decoder: Decoder, settings: EngineSettings, context: int, page_size: int, card_share: float
+    decoder: Decoder, settings: EngineSettings, page_size: int, card_share: float
 ) -> KVCache:
     config, weight_bytes = decoder.config, decoder.weights.bytes_read
+    context = min(settings.max_model_len or config.context_length, config.context_length)
     row_shape = (2 * config.num_kv_heads, config.head_dim)
     row_bytes = torch.Size(row_shape).numel() * decoder.dtype.itemsize
     page_bytes = config.num_cached_layers * page_size * row_bytes
@@ -39,5 +45,8 @@ def allocate_cache(
             f"weights, but one page takes {page_bytes}; raise kv_cache_memory_bytes or "
             "gpu_memory_utilization, or choose a deploy_config made for this card"
         )
+    if (max_length := min(context, num_pages * page_size)) < context:
+        logger.warning("The KV cache limits the context to %d tokens", max_length)
     shape = (config.num_cached_layers, num_pages, page_size, *row_shape)
-    return KVCache(torch.empty(shape, dtype=decoder.dtype, device=decoder.device), max_cross_rows)
+    pages = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
+    return KVCache(pages, max_cross_rows, max_length)

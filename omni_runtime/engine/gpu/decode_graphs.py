@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from ...request.sampling_params import SamplingParams
+from ..batch import Slice
 from ..model.attention import (
     Attention,
     PagedAttention,
@@ -13,12 +13,8 @@ from ..model.attention import (
     causal_mask,
     clear_new_pages,
     store_kv,
-    used_pages,
 )
 from ..model.decoder import Decoder
-from ..model.inputs import positions_of
-from ..scheduler import Slice
-from ..sequence import Sequence
 from ..transfer import upload
 from . import fast_paths
 from .flash_attention import FlashAttention, Kernel
@@ -69,21 +65,25 @@ class DecodeGraphs:
         """The smallest that holds them, if each is one token."""
         if any(piece.length > 1 for piece in slices):
             return None
-        pages = -(-max(piece.end for piece in slices) // self._page_size)
+        pages = max(len(piece.pages) for piece in slices)
         return next((s for s in self._plans if s[0] >= len(slices) and s[1] >= pages), None)
 
-    def run(self, shape: _Shape, slices: list[Slice], embedded: torch.Tensor) -> torch.Tensor:
+    def run(
+        self, shape: _Shape, slices: list[Slice], embedded: torch.Tensor, positions: list[list[int]]
+    ) -> torch.Tensor:
         """The hidden states, which last until the next run."""
-        self._load(shape, slices, embedded)
+        self._load(shape, slices, embedded, positions)
         self._replays[shape]()
         return self._rows[: len(slices)]
 
-    def _load(self, shape: _Shape, slices: list[Slice], embedded: torch.Tensor) -> None:
+    def _load(
+        self, shape: _Shape, slices: list[Slice], embedded: torch.Tensor, positions: list[list[int]]
+    ) -> None:
         count, size = len(slices), self._page_size
         plan = np.empty((shape[0], _PAGES + shape[1]), np.int64)
-        plan[:count, _AXES] = positions_of(slices, self._decoder)
+        plan[:count, _AXES] = positions
         for row, piece in zip(plan, slices, strict=False):
-            pages = used_pages(piece, size)
+            pages = piece.pages
             row[_SLOT], row[_LAST] = pages[-1] * size + piece.start % size, piece.start
             row[_PAGES : _PAGES + len(pages)], row[_PAGES + len(pages) :] = pages, pages[0]
         # Padding repeats the last request, so it writes what that one writes and needs no page.
@@ -121,19 +121,18 @@ class DecodeGraphs:
         with the same kernels launched one by one, and its attention with the plain one for a layer.
         """
         cache, size, config = self._cache, self._page_size, self._decoder.config
-        sequence = Sequence("check", SamplingParams(), [])
-        sequence.pages = list(reversed(range(-(-length // size))))
+        pages = list(reversed(range(-(-length // size))))
         ends = sorted({length, -(-length // 2), min(2, length)}, reverse=True)
-        context = fast_paths.random_like((len(sequence.pages), *cache.shape[2:]), cache, 0)
+        context = fast_paths.random_like((len(pages), *cache.shape[2:]), cache, 0)
         embedded = fast_paths.random_like((len(ends), config.hidden_size), cache, 1)
         heads = [config.num_heads, 2 * config.num_kv_heads]
         qkv = fast_paths.random_like((len(ends), sum(heads), config.head_dim), cache, 2)
         for shape, plan in self._plans.items():
-            slices = [Slice(sequence, end - 1, end) for end in ends[: len(plan)]]
+            slices = [Slice(end - 1, end, pages[: -(-end // size)]) for end in ends[: len(plan)]]
             count, hidden, attended = len(slices), [], []
             for step in (self._replays[shape], partial(self._step, plan)):
                 cache[:, : len(context)] = context
-                self._load(shape, slices, embedded[:count])
+                self._load(shape, slices, embedded[:count], [[p.start] for p in slices])
                 step()
                 hidden.append(self._rows[:count].clone())
             fast_paths.require_close(*hidden)

@@ -11,11 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...request.sampling_params import SamplingParams
+from ..batch import Slice
 from ..model.attention import PagedAttention, clear_new_pages, page_table, slots_of, store_kv
 from ..model.decoder import Decoder
-from ..scheduler import Slice
-from ..sequence import Sequence
 from ..transfer import upload
 from . import fast_paths
 
@@ -50,7 +48,7 @@ class FlashAttention:
             upload(slots_of(slices, size), cache.device),
             as_int32(list(itertools.accumulate((piece.length for piece in slices), initial=0))),
             as_int32([piece.end for piece in slices]),
-            as_int32(page_table(slices, size)),
+            as_int32(page_table(slices)),
             max(piece.length for piece in slices),
         )
 
@@ -108,10 +106,7 @@ def _compared(kernel: Kernel, decoder: Decoder, size: int) -> Kernel:
     """On shuffled pages: a chunk across a page's edge, a prompt's start, and single tokens."""
     config, like = decoder.config, torch.empty(0, dtype=decoder.dtype, device=decoder.device)
     spans = [(size - 9, size + 12, [4, 1]), (0, 7, [3]), (size + 5, size + 6, [5, 0]), (2, 3, [2])]
-    slices = []
-    for start, end, pages in spans:
-        slices.append(Slice(Sequence("check", SamplingParams(), []), start, end))
-        slices[-1].sequence.pages = pages
+    slices = [Slice(*span) for span in spans]
     heads, kv_heads = config.num_heads, 2 * config.num_kv_heads
     cache = fast_paths.random_like((1, 6, size, kv_heads, config.head_dim), like, 0)
     for step in (slices, slices[2:]):

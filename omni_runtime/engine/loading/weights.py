@@ -1,5 +1,6 @@
 """Where a model's tensors come from. They are read one at a time, straight to their device."""
 
+import logging
 import math
 import zlib
 from abc import ABC, abstractmethod
@@ -10,6 +11,9 @@ import torch
 
 from ...errors import ConfigError
 from ...heap import release_freed_memory
+from ..native.library import best_kernels
+
+logger = logging.getLogger(__name__)
 
 _RELEASE_EVERY_BYTES = 2**25
 _RANDOM_POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are the same.
@@ -60,6 +64,12 @@ class Weights(ABC):
             raise ConfigError(
                 f"quantization '{self.quantization}' is for CPUs, and this stage is on {device}; "
                 "leave it out, or give the stage 'devices: cpu'"
+            )
+        if self.quantization and best_kernels() is None:
+            self.quantization = None
+            logger.warning(
+                "The CPU kernels were not built, so the weights are not quantised. "
+                "Install a C compiler, then install omni-runtime again."
             )
         if setting != "auto":
             return getattr(torch, setting)

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 import torch.nn.functional as F
 
-from ..scheduler import Slice
+from ..batch import Slice
 from ..transfer import upload
 
 # Decoding requests share a call, padded to the longest. A request that would need more
@@ -29,25 +29,15 @@ class _Group:
     mask: torch.Tensor | None
 
 
-def packing_order(slices: list[Slice]) -> list[Slice]:
-    """Prompt chunks first, then single tokens from the longest context down."""
-    return sorted(slices, key=lambda piece: (piece.length == 1, -piece.end))
-
-
-def used_pages(piece: Slice, page_size: int) -> list[int]:
-    return piece.sequence.pages[: -(-piece.end // page_size)]
-
-
-def page_table(slices: list[Slice], page_size: int) -> list[list[int]]:
+def page_table(slices: list[Slice]) -> list[list[int]]:
     """A row for each slice, padded to the longest with its own first page."""
-    rows = [used_pages(piece, page_size) for piece in slices]
-    width = max(map(len, rows))
-    return [row + row[:1] * (width - len(row)) for row in rows]
+    width = max(len(piece.pages) for piece in slices)
+    return [piece.pages + piece.pages[:1] * (width - len(piece.pages)) for piece in slices]
 
 
 def slots_of(slices: list[Slice], page_size: int) -> list[int]:
     return [
-        piece.sequence.pages[position // page_size] * page_size + position % page_size
+        piece.pages[position // page_size] * page_size + position % page_size
         for piece in slices
         for position in range(piece.start, piece.end)
     ]
@@ -56,11 +46,7 @@ def slots_of(slices: list[Slice], page_size: int) -> list[int]:
 def clear_new_pages(cache: torch.Tensor, slices: list[Slice]) -> None:
     """A masked NaN still poisons attention, so a page is cleared before its first use."""
     size = cache.shape[2]
-    new = [
-        page
-        for piece in slices
-        for page in piece.sequence.pages[-(-piece.start // size) : -(-piece.end // size)]
-    ]
+    new = [page for piece in slices for page in piece.pages[-(-piece.start // size) :]]
     if new:
         cache.index_fill_(1, upload(new, cache.device), 0)
 
@@ -115,7 +101,7 @@ class PagedAttention:
         first, device = members[0], self.cache.device
         if first.start == 0 and first.length > 1:
             return _Group(rows, 1, None, None)
-        table = upload(page_table(members, self._page_size), device)
+        table = upload(page_table(members), device)
         positions = upload([range(piece.start, piece.end) for piece in members], device)
         mask = causal_mask(positions, table.shape[1] * self._page_size, self.cache.dtype)
         return _Group(rows, len(members), table.flatten(), mask)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from ..scheduler import Slice
+from ..batch import Batch
 from ..sequence import CrossSpan, Sequence
 from ..transfer import upload
 from .linear import Projection
@@ -21,21 +21,16 @@ class CrossPlan:
     """For each run of `rows`: its length, and whose states it sees."""
 
 
-def plan_cross_attention(slices: list[Slice], device: torch.device) -> CrossPlan | None:
+def plan_cross_attention(batch: Batch[Sequence], device: torch.device) -> CrossPlan | None:
     rows: list[int] = []
     mlp_rows: list[int] = []
-    parts, first_row = [], 0
-    for piece in slices:
-        spans = piece.sequence.cross_spans
-        for span, end in zip(
-            spans, [*(later.start for later in spans[1:]), piece.end], strict=False
-        ):
-            shift = first_row - piece.start
-            if own := range(max(span.start, piece.start) + shift, min(end, piece.end) + shift):
-                parts.append((len(own), piece.sequence, span))
-                rows += own
-                mlp_rows += own if span.with_mlp else ()
-        first_row += piece.length
+    parts = []
+    for sequence, piece, shift in batch.placed():
+        for covered, span in sequence.spans_in(piece.start, piece.end):
+            own = range(covered.start + shift, covered.stop + shift)
+            parts.append((len(own), sequence, span))
+            rows += own
+            mlp_rows += own if span.with_mlp else ()
     if not rows:
         return None
     return CrossPlan(upload(rows, device), upload(mlp_rows, device, torch.long), parts)

@@ -1,27 +1,25 @@
-"""A step's slices, as the decoder's inputs."""
+"""A batch, as the decoder's inputs."""
 
 import torch
 
-from ..scheduler import Slice
+from ..batch import Batch
+from ..sequence import Sequence
 from ..transfer import upload
 from .decoder import Decoder
 
 
-def positions_of(slices: list[Slice], decoder: Decoder) -> list[list[int]]:
+def positions_of(batch: Batch[Sequence], decoder: Decoder) -> list[list[int]]:
     """`[tokens, axes]`."""
     if decoder.config.rope_sections:
-        return [axes for p in slices for axes in p.sequence.three_axes(p.start, p.end)]
-    return [[position] for p in slices for position in range(p.start, p.end)]
+        return [axes for s, p in batch.slices.items() for axes in s.three_axes(p.start, p.end)]
+    return [[position] for p in batch.slices.values() for position in range(p.start, p.end)]
 
 
-def embed(slices: list[Slice], decoder: Decoder) -> torch.Tensor:
-    ids = [token for p in slices for token in p.sequence.token_ids[p.start : p.end]]
-    rows, first_row = decoder.embed(upload(ids, decoder.device)), 0
-    for piece in slices:
-        shift = first_row - piece.start
-        for position, given in piece.sequence.given_rows(piece.start, piece.end):
+def embed(batch: Batch[Sequence], tokens: torch.Tensor, decoder: Decoder) -> torch.Tensor:
+    rows = decoder.embed(tokens)
+    for sequence, piece, shift in batch.placed():
+        for position, given in sequence.given_rows(piece.start, piece.end):
             rows[position + shift : position + shift + len(given)] = upload(given, rows.device)
-        for position, added in piece.sequence.rows_to_add(piece.start, piece.end):
+        for position, added in sequence.rows_to_add(piece.start, piece.end):
             rows[position + shift] += upload(added, rows.device)
-        first_row += piece.length
     return rows

@@ -1,7 +1,5 @@
 """Projections, with weights laid out for the device's fastest matmul."""
 
-import functools
-import logging
 import os
 import platform
 from collections.abc import Callable
@@ -12,8 +10,6 @@ import torch.nn.functional as F
 from ..native.arena import Arena
 from ..native.library import best_kernels
 from ..native.matrix import PackedLinear
-
-logger = logging.getLogger(__name__)
 
 Projection = Callable[[torch.Tensor], torch.Tensor]
 
@@ -43,31 +39,13 @@ class Linear:
         return F.linear(rows, self._weight, self._bias)
 
 
-class Int8Linear:
-    """For an install without the kernels. It saves memory, but is slower than float32."""
-
-    def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, scales: torch.Tensor
-    ) -> None:
-        self._blocks, self._bias, self._scales = _blocks(weight), bias, scales
-
-    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        inputs = rows.float()
-        result = torch.cat([F.linear(inputs, block.float()) for block in self._blocks], -1)
-        result *= self._scales
-        return (result if self._bias is None else result + self._bias).to(rows.dtype)
-
-
 def decoder_projection(
     weight: torch.Tensor, bias: torch.Tensor | None, quantization: str | None, arena: Arena
 ) -> Projection:
     kernels = best_kernels() if weight.is_cpu else None
-    if quantization:
+    if quantization and kernels is not None:
         rounded, scales = quantize(weight)
-        if kernels is not None:
-            return PackedLinear(kernels, arena, rounded, bias, scales)
-        _warn_of_slow_int8()
-        return Int8Linear(rounded, bias, scales)
+        return PackedLinear(kernels, arena, rounded, bias, scales)
     # The portable build is no match for a vendor's float32 library, such as Apple's.
     if kernels is None or kernels.build == "portable" or weight.dtype != torch.float32:
         return Linear(weight, bias)
@@ -87,11 +65,3 @@ def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _blocks(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return weight.split(max(1, _BLOCK_VALUES // weight.shape[1]))
-
-
-@functools.cache
-def _warn_of_slow_int8() -> None:
-    logger.warning(
-        "The CPU kernels were not built, so int8 will be slower than float32. "
-        "Install a C compiler, then install omni-runtime again."
-    )

@@ -54,7 +54,7 @@ class FusedLayers:
         slices, pages, rows = array("i"), array("i"), 0
         for piece in attention.slices:
             slices.extend((piece.start, piece.end, len(pages)))
-            pages.extend(piece.sequence.pages)
+            pages.extend(piece.pages)
             rows += piece.length
         num_axes = 3 if config.rope_sections else 1
         shapes = (hidden.shape, positions.shape, cache.shape[3:])

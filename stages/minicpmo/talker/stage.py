@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.loading.checkpoint import open_weights
+from omni_runtime.engine.reports import StepResult
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.stage import (
@@ -14,11 +14,11 @@ from omni_runtime.stage import (
     ConfigError,
     Request,
     SamplingParams,
-    Stage,
     StageContext,
     derive_seed,
 )
 
+from ...engine_stage import EngineStage
 from ...speech.pieces import ENDED_EARLY
 from ..config import ModelConfig, own_files
 from ..script import END, Script, SpokenToken, Turn
@@ -64,12 +64,11 @@ class _Speech:
         return self.turn is None and not self.held and (bool(self.turns) or self.input_ended)
 
 
-class MiniCPMOTalker(Stage):
+class MiniCPMOTalker(EngineStage[_Speech]):
     Settings = TalkerSettings
     settings: TalkerSettings
 
     def __init__(self, settings: TalkerSettings, context: StageContext) -> None:
-        super().__init__(settings, context)
         folder = own_files(context.repository, settings.load_format, ["config.json"])
         config = ModelConfig.read(folder / "config.json")
         attention = config.tts_config.attention_type
@@ -80,22 +79,19 @@ class MiniCPMOTalker(Stage):
             context.repository, settings.load_format, ("tts.",), quantization=settings.quantization
         )
         self.model = TalkerModel(config, weights, settings.dtype, torch.device(context.device))
-        self._engine = Engine(
-            self.model.decoder, settings, context.gpu_memory_utilization, shape_code_logits
-        )
+        super().__init__(settings, context, self.model.decoder, shape_code_logits)
         if self._engine.max_model_len < _MIN_CONTEXT:
             raise ConfigError(f"a context under {_MIN_CONTEXT} positions has no room for speech")
-        self._speeches: dict[str, _Speech] = {}
 
     def add(self, request: Request, prepared: None) -> None:
         self._engine.check_sampling(request.sampling)
         script = Script(self._engine.max_model_len, self.settings.interleaved)
-        self._speeches[request.request_id] = _Speech(
+        self._live[request.request_id] = _Speech(
             request.request_id, request.sampling, script, deque(request.forced_draws)
         )
 
     def receive(self, chunk: Chunk) -> None:
-        speech, tensors = self._speeches[chunk.request_id], chunk.tensors
+        speech, tensors = self._live[chunk.request_id], chunk.tensors
         if "restart" in tensors:
             speech.script.restart()
         if "hidden" in tensors:
@@ -108,24 +104,32 @@ class MiniCPMOTalker(Stage):
             speech.input_ended = True
 
     def has_work(self) -> bool:
-        return self._engine.has_work() or any(s.can_go_on for s in self._speeches.values())
+        return super().has_work() or any(s.can_go_on for s in self._live.values())
 
     def step(self) -> list[Chunk]:
-        for speech in self._speeches.values():
+        for speech in self._live.values():
             if speech.can_go_on and speech.turns:
                 self._begin(speech, speech.turns.popleft())
-        for result in self._engine.step():
-            speech = self._speeches[result.request_id]
-            self.context.note(result.request_id, result.activity)
-            if result.token_id is not None:
-                speech.unsent_draws.append(result.token_id)
-                speech.codes_owed -= result.finish_reason != "stop"
-            if result.token_id is not None and result.finish_reason != "stop":
-                # With `ignore_eos` it can be drawn, but it has no sound.
-                speech.codes += [result.token_id] * (result.token_id != self.model.eos_code)
-            if result.finish_reason:
-                self._end_turn(speech, result.finish_reason)
-        return [chunk for speech in list(self._speeches.values()) if (chunk := self._chunk(speech))]
+            elif speech.can_go_on:
+                self._endings[speech.request_id] = self._chunk(speech, is_last=True)
+        return super().step()
+
+    def _advance(self, speech: _Speech, result: StepResult) -> Chunk | None:
+        if (code := result.token_id) is None:
+            return None
+        speech.unsent_draws.append(code)
+        if result.finish_reason != "stop":
+            speech.codes_owed -= 1
+            if code != self.model.eos_code:  # With `ignore_eos` it can be drawn, but has no sound.
+                speech.codes.append(code)
+        if result.finish_reason:
+            self._end_turn(speech, result.finish_reason)
+        is_over = speech.turn is None and speech.input_ended and not speech.turns
+        is_last = is_over or len(speech.codes) == speech.sampling.max_tokens
+        is_due = speech.turn is None or len(speech.codes) % _CODES_PER_CHUNK == 0
+        if is_last or (is_due and len(speech.codes) > speech.num_sent):
+            return self._chunk(speech, is_last)
+        return None
 
     def _begin(self, speech: _Speech, turn: Turn) -> None:
         rows, context = self.model.rows(turn), speech.context
@@ -173,11 +177,12 @@ class MiniCPMOTalker(Stage):
             speech.request_id,
             speech.sampling,
             token_ids,
-            embeddings,
+            embeddings=embeddings,
             eos_token_ids=frozenset([self.model.eos_code]),
             prompt_complete=False,
             resumable=True,
             forced_ids=speech.forced,
+            is_replay=bool(speech.forced),
         )
         self._engine.add(speech.context)
         return speech.context
@@ -192,33 +197,17 @@ class MiniCPMOTalker(Stage):
         if finish_reason == "length":
             speech.finish_reason = "length"
 
-    def _chunk(self, speech: _Speech) -> Chunk | None:
-        done = speech.turn is None and speech.input_ended and not speech.turns
-        done |= len(speech.codes) == speech.sampling.max_tokens
+    def _chunk(self, speech: _Speech, is_last: bool) -> Chunk:
         new = speech.codes[speech.num_sent :]
-        if not done and not (
-            new and (speech.turn is None or len(speech.codes) % _CODES_PER_CHUNK == 0)
-        ):
-            return None
-        speech.num_sent = len(speech.codes)
-        if done:
-            self.drop(speech.request_id)
-        draws, speech.unsent_draws = speech.unsent_draws, []
-        chunk = Chunk(speech.request_id, token_ids=new, draws=draws)
-        if done:
+        chunk = Chunk(speech.request_id, token_ids=new, draws=speech.unsent_draws)
+        speech.num_sent, speech.unsent_draws = len(speech.codes), []
+        if is_last:
             chunk.finish_reason, chunk.stop_reason = speech.finish_reason, speech.stop_reason
         return chunk
 
     def is_full(self, request_id: str) -> bool:
-        return len(self._speeches[request_id].turns) >= _QUEUED_TURNS
+        return len(self._live[request_id].turns) >= _QUEUED_TURNS
 
     def hold(self, request_id: str, held: bool) -> None:
-        self._speeches[request_id].held = held
-        self._engine.hold(request_id, held)
-
-    def drop(self, request_id: str) -> None:
-        self._engine.drop(request_id)
-        self._speeches.pop(request_id, None)
-
-    def num_waiting(self) -> int:
-        return len(self._engine.scheduler.waiting)
+        self._live[request_id].held = held
+        super().hold(request_id, held)

@@ -101,12 +101,12 @@ def run_together(talker, sampling, inputs):
     unsent = [list(chunks) for chunks in inputs]
     while any(unsent) or talker.has_work():
         for chunks in filter(None, unsent):
-            if (chunk := chunks.pop(0)).request_id in talker._speeches:
+            if (chunk := chunks.pop(0)).request_id in talker._live:
                 talker.receive(chunk)
         for chunk in talker.step():
             codes[chunk.request_id] += chunk.token_ids
     scheduler = talker._engine.scheduler
-    assert not talker._speeches and scheduler.num_free_pages == scheduler.num_pages
+    assert not talker._live and scheduler.num_free_pages == scheduler.num_pages
     return list(codes.values())
 
 
@@ -253,7 +253,7 @@ def test_the_distribution_is_the_makers(spread, history):
         temperature=0.8, top_p=0.85, top_k=25, repetition_penalty=1.05, min_tokens=50
     )
     ours = logits.clone()
-    sequence = Sequence("r", params, [0], [], frozenset([39]), sampled_ids=history)
+    sequence = Sequence("r", params, [0], eos_token_ids=frozenset([39]), sampled_ids=history)
     shape_code_logits(ours[None], [sequence])
     theirs = logits[None] / 0.8
     if history:

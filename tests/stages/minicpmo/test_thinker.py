@@ -99,7 +99,7 @@ def test_what_is_shown_and_what_is_spoken(
     thinker, tokenizer, qwen3, monkeypatch, prompt, reply, options, text, spoken, ending
 ):
     forced = iter(tokenizer.encode(reply).ids)
-    draw = "omni_runtime.engine.engine.sample"
+    draw = "omni_runtime.engine.runner.sample"
     monkeypatch.setattr(draw, lambda *_: torch.tensor([next(forced)]))
     chunks = run_stage(thinker, request({"prompt": prompt}, **options))
     assert "".join(chunk.text for chunk in chunks) == text

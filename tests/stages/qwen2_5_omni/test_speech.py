@@ -134,7 +134,7 @@ def test_the_talker_starts_early_and_waits_when_starved(folder):
     codes, progress = [], []
     for chunk in chunks:
         talker.receive(chunk)
-        sequence = talker._speeches["r"].sequence
+        sequence = talker._live["r"].sequence
         while talker.has_work():
             codes += tokens_of(talker.step())
             if sequence.num_sampled == 5 and talker._engine.scheduler.running and not progress[5:]:

@@ -118,7 +118,7 @@ def test_a_reply_begins_with_no_space_and_a_continuation_keeps_its_own(
 ):
     space, letter = processor.tokenizer.encode(" a")
     draws = itertools.cycle([space, space, letter, space])
-    monkeypatch.setattr("omni_runtime.engine.engine.sample", lambda *_: torch.tensor([next(draws)]))
+    monkeypatch.setattr("omni_runtime.engine.runner.sample", lambda *_: torch.tensor([next(draws)]))
     sampling = SamplingParams(max_tokens=4)
     turn = "<|im_start|>User: Hi<end_of_utterance>\nAssistant:"
     for prompt in ("Hi", turn, {"prompt_token_ids": processor.tokenizer.encode(turn)}):
