@@ -104,20 +104,25 @@ def compare(
     work: Work, stage_class: type[Stage], feed: Callable[[Work, Stage, int], None], batch: int
 ) -> None:
     device, rates = "cuda" if torch.cuda.is_available() else "cpu", {}
-    for eager in (True, False):
-        keys = {"load_format": "dummy", "enforce_eager": eager, "max_num_seqs": batch}
+    paths = {
+        "plain": {"enforce_eager": True},
+        "graphs": {},
+        "overlapped": {"async_scheduling": True},
+    }
+    for path, switches in paths.items():
+        keys = {"load_format": "dummy", "max_num_seqs": batch, **switches}
         began = time.perf_counter()
         stage = stage_class(stage_class.Settings(**keys), StageContext(str(work.model), device))
         start_seconds = time.perf_counter() - began
         for count in (batch, 1) * 2:  # The first round warms up.
-            rates[count, eager] = tokens_per_second(stage, partial(feed, work), count)
+            rates[count, path] = tokens_per_second(stage, partial(feed, work), count)
         del stage
         release_memory()
     for count in (1, batch):
-        fast, plain = rates[count, False], rates[count, True]
+        plain, fast, overlapped = (rates[count, path] for path in paths)
         print(
             f"{stage_class.__name__}, {count} at once: {fast:.0f} tokens/s with graphs, "
-            f"{plain:.0f} without: {fast / plain:.2f}x"
+            f"{plain:.0f} without: {fast / plain:.2f}x; {overlapped:.0f} with async_scheduling"
         )
     print(f"{stage_class.__name__} started in {start_seconds:.1f} s with graphs")
 
