@@ -81,13 +81,18 @@ class Scheduler(Generic[S]):
             for sequence in self.running:
                 self._publish(sequence)
             for sequence in self.running:
-                if sequence.num_due > 1 and not sequence.in_flight:
+                if not sequence.in_flight and sequence.num_due > 1:
                     self._reuse(sequence)
         # A sequence owns pages for all its known tokens, so a prompt never stalls half done.
         for sequence in [sequence for sequence in self.running if not sequence.held]:
             while self._pages_short(sequence) and sequence in self.running:
                 if not self._reserve(sequence):
                     self._preempt()
+        if self.waiting:
+            self._admit()
+        return self._fill_step()
+
+    def _admit(self) -> None:
         demand = sum(sequence.num_due for sequence in self.running)
         while demand < self._token_limit and (newcomer := self._admissible()):
             self.waiting.remove(newcomer)
@@ -97,7 +102,6 @@ class Scheduler(Generic[S]):
             self._reserve(newcomer)
             self.running.append(newcomer)
             demand += newcomer.num_due
-        return self._fill_step()
 
     def record(self, sequence: S, token: int | None) -> str | None:
         """Its oldest slice in flight is computed, and drew `token`. Returns why it ends, if so."""
@@ -131,8 +135,9 @@ class Scheduler(Generic[S]):
         for sequence in self.running:
             for piece in sequence.in_flight:
                 coming.update(self._keys_filled(sequence, piece))
-        for sequence in sorted(self.running, key=lambda sequence: sequence.num_due > 1):
-            if not (length := min(sequence.num_due, budget)) or len(slices) == self._max_seqs:
+        due = {sequence: sequence.num_due for sequence in self.running}
+        for sequence in sorted(due, key=lambda sequence: due[sequence] > 1):
+            if not (length := min(due[sequence], budget)) or len(slices) == self._max_seqs:
                 continue
             if length > 1 and not coming.isdisjoint(self._reusable_keys(sequence)[:1]):
                 continue  # Another prompt computes this page now, and a later step shares it.
