@@ -129,7 +129,7 @@ class Coordinator:
             self._router.want(ticket)
 
     def _on_unsendable(self, message: Open | Numbered, error: Exception) -> None:
-        if attempt := self._router.attempts.get(message.run):
+        if attempt := self._router.attempts.get(message.attempt_id):
             self._do(self._end, attempt.ticket, _as_request_error(error))
 
     def on_messages(self, messages: list[Message]) -> None:
@@ -138,10 +138,10 @@ class Coordinator:
     def _handle(self, messages: list[Message]) -> None:
         for message in messages:
             if isinstance(message, Crash):
-                self._router.on_crash(message.runs, message.message, message.out_of_memory)
+                self._router.on_crash(message.attempt_ids, message.message, message.out_of_memory)
             elif not isinstance(message, Numbered | Check | Lost | Failure):
                 raise TypeError(f"a stage sent {type(message).__name__} to the caller")
-            elif (attempt := self._router.attempts.get(message.run)) is None:
+            elif (attempt := self._router.attempts.get(message.attempt_id)) is None:
                 continue
             elif isinstance(message, Failure) and message.bad_input:
                 self._end(attempt.ticket, InputError(message.message))

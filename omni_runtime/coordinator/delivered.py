@@ -12,7 +12,7 @@ class Delivered:
     tokens: int = 0
     samples: int = 0
     _text_seen: int = 0
-    """How far the current run has come."""
+    """How far the current attempt has come."""
     _tokens_seen: int = 0
     _samples_seen: int = 0
 

@@ -46,7 +46,7 @@ class MediaDecoder:
         self._limit = settings.max_decoded_bytes
         total = max(settings.max_total_decoded_bytes, self._limit)
         self._budget = MediaBudget(total, small=min(_LARGE_BYTES, total // 8))
-        # Two lanes, so that a refusal does not queue behind long files.
+        # Two pools, so that a refusal does not queue behind long files.
         self._headers, self._decoding = (
             ThreadPool("media-headers", _THREADS),
             ThreadPool("media", _THREADS),

@@ -35,8 +35,8 @@ class Replica:
     capacities: dict[int, int] = field(default_factory=dict)
     """How many requests a stage is given at a time, after it ran out of memory."""
     tickets: Counter["Ticket"] = field(default_factory=Counter)
-    """Their unfinished runs here."""
-    _runs: Counter[int] = field(default_factory=Counter)
+    """Their unfinished attempts here."""
+    _attempts: Counter[int] = field(default_factory=Counter)
     """The same, by stage."""
     _suspect: "Ticket | None" = None
     """The last that came here as one."""
@@ -96,13 +96,13 @@ class Replica:
 
     def take(self, ticket: "Ticket", stage_id: int) -> None:
         self.tickets[ticket] += 1
-        self._runs[stage_id] += 1
+        self._attempts[stage_id] += 1
         if self.suspicion(ticket) >= ON_TRIAL:
             self._suspect = ticket
 
     def release(self, ticket: "Ticket", stage_id: int) -> None:
         self.tickets[ticket] -= 1
-        self._runs[stage_id] -= 1
+        self._attempts[stage_id] -= 1
         if not self.tickets[ticket]:
             del self.tickets[ticket]
             self._suspect = None if self._suspect is ticket else self._suspect
@@ -113,7 +113,7 @@ class Replica:
         return max(ticket.crashes[stage_id] for stage_id in self.stage_ids)
 
     def _has_room_for(self, ticket: "Ticket", stage_id: int) -> bool:
-        if self._runs[stage_id] >= self.capacities.get(stage_id, math.inf):
+        if self._attempts[stage_id] >= self.capacities.get(stage_id, math.inf):
             return False
         if ticket in self.tickets or not self.tickets:
             return True

@@ -1,6 +1,6 @@
-"""Gives each admitted request a run in every stage that it needs, and new runs for those it loses.
+"""Gives each admitted request an attempt in every stage that it needs, and replaces lost ones.
 
-A new run starts every stage after it anew. The stage before it sends its chunks again.
+A new attempt starts every stage after it anew. The stage before it sends its chunks again.
 """
 
 import itertools
@@ -33,8 +33,8 @@ class Router:
         self.attempts: dict[int, Attempt] = {}
         self.unplaced: dict[Ticket, bool] = {}
         """In order of their turn, and whether their stages have yet to hear of a change."""
-        self._run_numbers = itertools.count(1)
-        self._newest_run = 0
+        self._attempt_ids = itertools.count(1)
+        self._newest_id = 0
         self._is_settled = True
 
     def require_usable(self, stage_ids: Iterable[int]) -> None:
@@ -95,7 +95,7 @@ class Router:
             del self.unplaced[ticket]
 
     def _start(self, ticket: Ticket, stage: StageConfig, replica: Replica) -> None:
-        stage_id, self._newest_run = stage.stage_id, next(self._run_numbers)
+        stage_id, self._newest_id = stage.stage_id, next(self._attempt_ids)
         to_caller = stage_id in ticket.unfinished
         consumers = {other.stage_id for other in ticket.stages if other.input == stage_id}
         # Further up, the stages in between may need what was heard, or change its length.
@@ -103,7 +103,7 @@ class Router:
         delivered = ticket.delivered[stage_id]
         delivered.rewind()
         hop = Hop(
-            self._newest_run,
+            self._newest_id,
             stage_id,
             replica.plan.replica,
             stage.input,
@@ -115,11 +115,11 @@ class Router:
             0 if consumers else delivered.samples,
             ticket.seconds_heard if feeds_only_ends else 0.0,
         )
-        self.attempts[hop.run] = ticket.attempts[stage_id] = Attempt(ticket, hop, replica)
+        self.attempts[hop.attempt_id] = ticket.attempts[stage_id] = Attempt(ticket, hop, replica)
         replica.take(ticket, stage_id)
 
     def _send_route(self, ticket: Ticket, opens: bool, spared: set[int]) -> None:
-        """To each run that no other feeds. One whose producer is in `spared` may work on."""
+        """To each attempt that no other feeds. One whose producer is in `spared` may work on."""
         hops = [attempt.hop for attempt in ticket.attempts.values()]
         missing = ticket.missing_stages()
         to_be_read = [
@@ -131,23 +131,25 @@ class Router:
         )
         for hop in hops:
             if opens and hop.input is None:
-                self._outbox.put(hop.address, Open(hop.run, route, ticket.voice, ticket.prompt))
+                self._outbox.put(
+                    hop.address, Open(hop.attempt_id, route, ticket.voice, ticket.prompt)
+                )
             elif hop.input not in ticket.attempts and hop.input not in spared:
-                self._outbox.put(hop.address, Check(hop.run, route))
+                self._outbox.put(hop.address, Check(hop.attempt_id, route))
 
     def check(self, ticket: Ticket) -> None:
         """Find out whether a quiet request waits for a message that was lost."""
         self._send_route(ticket, opens=False, spared=set())
 
     def sweep(self) -> None:
-        """Have the stages drop the runs whose abort was lost."""
-        runs = defaultdict(list)
-        for run, attempt in self.attempts.items():
-            runs[attempt.hop.address].append(run)
+        """Have the stages drop the attempts whose abort was lost."""
+        alive = defaultdict(list)
+        for attempt_id, attempt in self.attempts.items():
+            alive[attempt.hop.address].append(attempt_id)
         for replica in self.replicas:
             for stage_id in replica.stage_ids if replica.is_up else ():
                 address = (stage_id, replica.plan.replica)
-                self._outbox.put(address, Keep(runs[address], self._newest_run))
+                self._outbox.put(address, Keep(alive[address], self._newest_id))
 
     def finish(self, attempt: Attempt) -> None:
         attempt.is_finished = True
@@ -156,13 +158,13 @@ class Router:
         self.unsettle()
 
     def _forget(self, attempt: Attempt) -> None:
-        del self.attempts[attempt.hop.run], attempt.ticket.attempts[attempt.hop.stage_id]
+        del self.attempts[attempt.hop.attempt_id], attempt.ticket.attempts[attempt.hop.stage_id]
         if not attempt.is_finished:
             attempt.replica.release(attempt.ticket, attempt.hop.stage_id)
             self.unsettle()
 
     def _drop_from(self, ticket: Ticket, first_stage: int) -> None:
-        """Abort the runs of this stage and of all that it feeds."""
+        """Abort the attempts of this stage and of all that it feeds."""
         dropped, told = {first_stage}, set()
         for stage in ticket.stages:
             if stage.input in dropped:
@@ -171,7 +173,7 @@ class Router:
                 self._forget(attempt)
                 # One that has finished is in no hurry, and hears of it from its producer.
                 if not (attempt.is_finished and stage.input in told):
-                    self._outbox.put(attempt.hop.address, Abort(attempt.hop.run))
+                    self._outbox.put(attempt.hop.address, Abort(attempt.hop.attempt_id))
                 told.add(stage.stage_id)
 
     def release(self, ticket: Ticket) -> None:
@@ -210,14 +212,14 @@ class Router:
             summary = f"stage '{replica.plan.name}' crashed or hung {count} times on this request"
             self._fail(ticket, EngineGenerateError(cause).summarised(summary))
 
-    def on_crash(self, runs: list[int], cause: str, out_of_memory: bool) -> None:
+    def on_crash(self, attempt_ids: list[int], cause: str, out_of_memory: bool) -> None:
         """A step raised. The process lives on, so one such error alone is proof enough."""
-        attempts = [self.attempts[run] for run in runs if run in self.attempts]
+        attempts = [self.attempts[each] for each in attempt_ids if each in self.attempts]
         if not attempts:
             return
         tickets = [attempt.ticket for attempt in attempts]
         replica, stage_id = attempts[0].replica, attempts[0].hop.stage_id
-        if len(runs) == 1:
+        if len(attempt_ids) == 1:
             self.on_error(attempts[0], cause)
             return
         for ticket in tickets:
@@ -226,7 +228,7 @@ class Router:
                 self._drop_from(ticket, dropped)
             self.want(ticket)
         if out_of_memory:
-            replica.shrink(stage_id, len(runs))
+            replica.shrink(stage_id, len(attempt_ids))
         else:
             self._blame(tickets, replica)
 

@@ -23,7 +23,7 @@ _DELTA_BYTES, _LOGPROB_BYTES = 1000, 200  # Roughly what Python needs for them.
 
 @dataclass(eq=False)
 class Attempt:
-    """A run, seen from the caller's end."""
+    """An attempt, seen from the caller's end."""
 
     ticket: "Ticket"
     hop: Hop
@@ -54,7 +54,7 @@ class Ticket:
     unfinished: dict[int, str] = field(default_factory=dict)
     """The output type of each stage that still owes the caller a last chunk."""
     attempts: dict[int, Attempt] = field(default_factory=dict)
-    """By stage, the run that is alive, finished or not."""
+    """By stage, the attempt that is alive, finished or not."""
     draws: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
     delivered: defaultdict[int, Delivered] = field(default_factory=lambda: defaultdict(Delivered))
     usage: dict[int, dict[str, float]] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Ticket:
     losses: int = 0
 
     is_parked: bool = False
-    """Its reader is far behind, so it has no runs."""
+    """Its reader is far behind, so it has no attempts."""
     resumes_at_bytes: int = 0
     # Two counts, so that each has one thread that writes it.
     _bytes_delivered: int = 0
@@ -80,7 +80,7 @@ class Ticket:
     _first_ms: dict[str, float] = field(default_factory=dict)
 
     def missing_stages(self) -> set[int]:
-        """Those that need a new run."""
+        """Those that need a new attempt."""
         wanted, missing = set[int | None](self.unfinished), set()
         for stage in reversed(self.stages):
             if stage.stage_id in wanted and stage.stage_id not in self.attempts:

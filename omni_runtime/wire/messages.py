@@ -1,6 +1,6 @@
 """Everything that travels between the caller and the stages.
 
-A run is one attempt at one request in one stage. Its number is never used again, so what is
+An attempt is one try at one request in one stage. Its id is never used again, so what is
 still under way for an attempt that was given up finds no one, and is dropped.
 """
 
@@ -20,7 +20,7 @@ CALLER: Address = (-1, 0)
 class Hop:
     """One stage on a request's route."""
 
-    run: int
+    attempt_id: int
     stage_id: int
     replica: int
     input: int | None
@@ -54,9 +54,9 @@ class Route:
 
 @dataclass(frozen=True)
 class Open:
-    """Starts a run. Each stage opens the next, so on every edge it arrives before the chunks."""
+    """Starts an attempt. Each stage opens the next, so on every edge it precedes the chunks."""
 
-    run: int
+    attempt_id: int
     route: Route
     voice: str | Audio | None = None
     prompt: Prompt | None = None
@@ -64,9 +64,9 @@ class Open:
 
 @dataclass(frozen=True)
 class Numbered:
-    """A chunk with its place on its edge. `run` receives it, or sends it to the caller."""
+    """A chunk with its place on its edge. The attempt is its receiver, unless the caller is."""
 
-    run: int
+    attempt_id: int
     number: int
     chunk: Chunk
     draws: dict[int, list[int]] = field(default_factory=dict)
@@ -83,7 +83,7 @@ class Numbered:
 class Ack:
     """To a producer: its consumer's stage has taken this many chunks."""
 
-    run: int
+    attempt_id: int
     consumer: int
     count: int
 
@@ -92,7 +92,7 @@ class Ack:
 class Check:
     """Passes down the route, which it brings up to date, and shows any message that was lost."""
 
-    run: int
+    attempt_id: int
     route: Route | None
     num_sent: int | None = None
     """On this edge so far. None from the caller, in place of a producer that is gone."""
@@ -100,16 +100,16 @@ class Check:
 
 @dataclass(frozen=True)
 class Abort:
-    """Forget the run, and what was kept of it for a replay."""
+    """Forget the attempt, and what was kept of it for a replay."""
 
-    run: int
+    attempt_id: int
 
 
 @dataclass(frozen=True)
 class Keep:
-    """Abort every other run up to `newest`, in case its own `Abort` was lost."""
+    """Abort every other attempt up to `newest`, in case its own `Abort` was lost."""
 
-    runs: list[int]
+    attempt_ids: list[int]
     newest: int
 
 
@@ -117,23 +117,23 @@ class Keep:
 class Failure:
     """The request itself is at fault."""
 
-    run: int
+    attempt_id: int
     message: str
     bad_input: bool
 
 
 @dataclass(frozen=True)
 class Lost:
-    """The run lacks something that only a replay can bring back."""
+    """The attempt lacks something that only a replay can bring back."""
 
-    run: int
+    attempt_id: int
 
 
 @dataclass(frozen=True)
 class Crash:
-    """A step raised, and the stage has dropped these runs. Any of them may be the cause."""
+    """A step raised, and the stage has dropped these attempts. Any of them may be the cause."""
 
-    runs: list[int]
+    attempt_ids: list[int]
     message: str
     out_of_memory: bool
 

@@ -1,4 +1,4 @@
-"""One run's two ends: the input that waits for the stage, and the output that waits for others."""
+"""An attempt's two ends: input that waits for the stage, and output that waits for others."""
 
 import math
 import time
@@ -27,7 +27,7 @@ class _Link:
 
 @dataclass
 class KeptByAll:
-    """For a replay, by all the runs of one stage."""
+    """For a replay, by all the attempts of one stage."""
 
     num_bytes: int = 0
 
@@ -36,9 +36,9 @@ class Attempt:
     def __init__(
         self, opening: Open, outbox: Outbox, async_chunk: bool, kept_by_all: KeptByAll
     ) -> None:
-        self.hop = next(hop for hop in opening.route.hops if hop.run == opening.run)
-        self.id, self.request_id = opening.run, opening.route.request_id
-        self.name = str(opening.run)
+        self.hop = next(hop for hop in opening.route.hops if hop.attempt_id == opening.attempt_id)
+        self.id, self.request_id = opening.attempt_id, opening.route.request_id
+        self.name = str(opening.attempt_id)
         """The request's id as the stage knows it."""
         self.is_added = self.is_finished = self.is_held = self.has_all_input = False
         self._has_sent_text = False
@@ -49,7 +49,8 @@ class Attempt:
         self._outbox, self._async_chunk, self._voice = outbox, async_chunk, opening.voice
         self._producer = next((h for h in opening.route.hops if h.stage_id == self.hop.input), None)
         self._taken = self._acknowledged = 0
-        self._cut_input: Chunk | None = None
+        self._is_input_cut = False
+        self._input_stop_reason: str | int | None = None
         self._route = opening.route
         self._links: dict[int, _Link] = {}
         self._kept: dict[int, Numbered] = {}
@@ -80,8 +81,8 @@ class Attempt:
             self._started = time.perf_counter()
         self.received += 1
         self.has_all_input = message.chunk.last
-        if message.chunk.finish_reason == "length":
-            self._cut_input = Chunk(self.name, stop_reason=message.chunk.stop_reason)
+        self._is_input_cut = message.chunk.finish_reason == "length"
+        self._input_stop_reason = message.chunk.stop_reason
         self.input.append(message)
 
     def take(self) -> Chunk:
@@ -98,7 +99,9 @@ class Attempt:
     def acknowledge(self) -> None:
         if self._producer is not None and not self.has_all_input:
             self._acknowledged = self._taken
-            self._outbox.put(self._producer.address, Ack(self._producer.run, self.id, self._taken))
+            self._outbox.put(
+                self._producer.address, Ack(self._producer.attempt_id, self.id, self._taken)
+            )
 
     def emit(self, chunk: Chunk, peak_memory_mb: float) -> None:
         stage_id, usage = self.hop.stage_id, {}
@@ -109,8 +112,8 @@ class Attempt:
         self._tokens_out += len(chunk.token_ids)
         if chunk.last:
             self.is_finished = True
-            if self._cut_input:  # What is made from a part of the input is not whole either.
-                cause = chunk.stop_reason or self._cut_input.stop_reason
+            if self._is_input_cut:  # What is made from a part of the input is not whole either.
+                cause = chunk.stop_reason or self._input_stop_reason
                 chunk = replace(chunk, finish_reason="length", stop_reason=cause)
             gen_ms = 1000 * (time.perf_counter() - self._started)
             own_usage = {"gen_ms": gen_ms, "num_tokens_out": self._tokens_out}
@@ -164,7 +167,9 @@ class Attempt:
             return
         for link in self._links.values():
             while link.sent < min(self._made, link.acknowledged + link.hop.window):
-                self._outbox.put(link.hop.address, replace(self._kept[link.sent], run=link.hop.run))
+                self._outbox.put(
+                    link.hop.address, replace(self._kept[link.sent], attempt_id=link.hop.attempt_id)
+                )
                 link.sent += 1
         while self._keeps_too_much and not self._awaits_consumer:
             oldest = self._made - len(self._kept)
@@ -194,30 +199,36 @@ class Attempt:
         if route.version > self._route.version:
             self._route = route
         route = self._route
-        consumers = {hop.run: hop for hop in route.hops if hop.input == self.hop.stage_id}
+        consumers = {hop.attempt_id: hop for hop in route.hops if hop.input == self.hop.stage_id}
         for gone in self._links.keys() - consumers.keys():
             self._outbox.put(self._links.pop(gone).hop.address, Abort(gone))
         for hop in consumers.values():
-            if link := self._links.get(hop.run):
-                self._outbox.put(hop.address, Check(hop.run, route, link.sent))
+            if link := self._links.get(hop.attempt_id):
+                self._outbox.put(hop.address, Check(hop.attempt_id, route, link.sent))
             elif len(self._kept) < self._made:
                 return False
             else:
-                self._links[hop.run] = _Link(hop)
-                self._outbox.put(hop.address, Open(hop.run, route, self._voice))
+                self._links[hop.attempt_id] = _Link(hop)
+                self._outbox.put(hop.address, Open(hop.attempt_id, route, self._voice))
         self._send_on()
         return True
+
+    def lacks_input(self, num_sent: int | None) -> bool:
+        """`num_sent` is None if its producer is gone."""
+        if self.hop.input is None or self.is_finished:
+            return False
+        return not self.has_all_input if num_sent is None else num_sent > self.received
 
     def report(self) -> None:
         self.acknowledge()
         self._outbox.put(CALLER, Check(self.id, None, self._sent_to_caller))
 
-    def feeds(self, run: int) -> bool:
-        return run in self._links
+    def feeds(self, attempt_id: int) -> bool:
+        return attempt_id in self._links
 
     def abort_consumers(self) -> None:
         for link in self._links.values():
-            self._outbox.put(link.hop.address, Abort(link.hop.run))
+            self._outbox.put(link.hop.address, Abort(link.hop.attempt_id))
 
 
 def _size(chunk: Chunk) -> int:

@@ -60,7 +60,7 @@ class StageLoop:
         self._recorder, self._async_chunk = recorder, async_chunk
         self._before_step = before_step
         self._outbox = Outbox(send, self._on_unsendable)
-        self._runs: dict[int, Attempt] = {}
+        self._attempts: dict[int, Attempt] = {}
         self._kept = KeptByAll()
         self._in_stage: dict[str, Attempt] = {}
         self._with_input: dict[int, Attempt] = {}
@@ -105,164 +105,171 @@ class StageLoop:
             served = {chunk.request_id: "step" for chunk in chunks} | recorder.take_notes()
             recorder.span(None, f"step of {len(served)}", began, ended)
             for name, activity in served.items():
-                if run := self._in_stage.get(name):
-                    self._end_wait(run, began)
-                    recorder.span(run.request_id, activity, began, ended)
+                if attempt := self._in_stage.get(name):
+                    self._end_wait(attempt, began)
+                    recorder.span(attempt.request_id, activity, began, ended)
         for chunk in chunks:
-            if run := self._in_stage.get(chunk.request_id):
-                self._guarded(run, self._emit, run, chunk)
+            if attempt := self._in_stage.get(chunk.request_id):
+                self._guarded(attempt, self._emit, attempt, chunk)
 
-    def _end_wait(self, run: Attempt, now: float) -> None:
-        if run.waiting_since is not None:
-            self._recorder.span(run.request_id, "queued", run.waiting_since, now)
-            run.waiting_since = None
+    def _end_wait(self, attempt: Attempt, now: float) -> None:
+        if attempt.waiting_since is not None:
+            self._recorder.span(attempt.request_id, "queued", attempt.waiting_since, now)
+            attempt.waiting_since = None
 
-    def _emit(self, run: Attempt, chunk: Chunk) -> None:
+    def _emit(self, attempt: Attempt, chunk: Chunk) -> None:
         if chunk.audio is not None and np.ndim(chunk.audio) != 1:
             raise ValueError(f"audio must be 1-D, not of shape {tuple(np.shape(chunk.audio))}")
-        run.waiting_since = None
-        run.emit(chunk, _peak_memory_mb() if chunk.last else 0)
+        attempt.waiting_since = None
+        attempt.emit(chunk, _peak_memory_mb() if chunk.last else 0)
         if chunk.last:
-            del self._in_stage[run.name]
+            del self._in_stage[attempt.name]
             self.totals["requests"] += 1
-        self._update_hold(run)
+        self._update_hold(attempt)
 
-    def _update_hold(self, run: Attempt) -> None:
-        if run.name in self._in_stage and run.is_held != run.is_ahead:
-            run.is_held = not run.is_held
-            self._stage.hold(run.name, run.is_held)
+    def _update_hold(self, attempt: Attempt) -> None:
+        if attempt.name in self._in_stage and attempt.is_held != attempt.is_ahead:
+            attempt.is_held = not attempt.is_held
+            self._stage.hold(attempt.name, attempt.is_held)
 
     def _feed(self) -> None:
-        for run in list(self._with_input.values()):
-            self._guarded(run, self._feed_run, run)
-            if not run.input:
-                self._with_input.pop(run.id, None)
+        for attempt in list(self._with_input.values()):
+            self._guarded(attempt, self._feed_attempt, attempt)
+            if not attempt.input:
+                self._with_input.pop(attempt.id, None)
 
-    def _feed_run(self, run: Attempt) -> None:
-        while run.input and run.is_finished:  # It ended early, and must not hold up its producer.
-            run.take()
-        while run.input and run.is_added and not (run.is_held or self._stage.is_full(run.name)):
-            self._stage.receive(run.take())
+    def _feed_attempt(self, attempt: Attempt) -> None:
+        while attempt.input and attempt.is_finished:  # Or its early end would stall its producer.
+            attempt.take()
+        while attempt.input and attempt.is_added:
+            if attempt.is_held or self._stage.is_full(attempt.name):
+                break
+            self._stage.receive(attempt.take())
 
     def handle(self, messages: list[Message]) -> None:
         for message in messages:
             if isinstance(message, Keep):
-                for run_id in self._runs.keys() - message.runs:
-                    if run_id <= message.newest:
-                        self._drop(self._runs[run_id])
+                for attempt_id in self._attempts.keys() - message.attempt_ids:
+                    if attempt_id <= message.newest:
+                        self._drop(self._attempts[attempt_id])
             elif isinstance(message, Open):
-                if message.run not in self._runs:
+                if message.attempt_id not in self._attempts:
                     self._open(message)
             elif isinstance(message, Numbered | Ack | Check | Abort):
-                if run := self._runs.get(message.run):
-                    self._guarded(run, self._handle_for, run, message)
+                if attempt := self._attempts.get(message.attempt_id):
+                    self._guarded(attempt, self._handle_for, attempt, message)
                 elif isinstance(message, Check):
-                    self._outbox.put(CALLER, Lost(message.run))
+                    self._outbox.put(CALLER, Lost(message.attempt_id))
 
-    def _handle_for(self, run: Attempt, message: Numbered | Ack | Check | Abort) -> None:
+    def _handle_for(self, attempt: Attempt, message: Numbered | Ack | Check | Abort) -> None:
         if isinstance(message, Numbered):
-            self._receive(run, message)
+            self._receive(attempt, message)
         elif isinstance(message, Ack):
-            run.on_ack(message)
+            attempt.on_ack(message)
         elif isinstance(message, Abort):
-            self._drop(run)
-        elif _lacks_input(run, message) or not (message.route and run.follow(message.route)):
-            self._lose(run)
+            self._drop(attempt)
+        elif attempt.lacks_input(message.num_sent):
+            self._lose(attempt)
+        elif message.route and attempt.follow(message.route):
+            attempt.report()
         else:
-            run.report()
-        self._update_hold(run)
+            self._lose(attempt)
+        self._update_hold(attempt)
 
-    def _receive(self, run: Attempt, message: Numbered) -> None:
-        if message.number > run.received:
-            self._lose(run)
-        elif message.number == run.received:  # Else it is a repeat.
-            run.queue(message)
-            self._with_input[run.id] = run
+    def _receive(self, attempt: Attempt, message: Numbered) -> None:
+        if message.number > attempt.received:
+            self._lose(attempt)
+        elif message.number == attempt.received:  # Else it is a repeat.
+            attempt.queue(message)
+            self._with_input[attempt.id] = attempt
             if self._recorder.is_on:
-                self._recorder.transfer(run.request_id, message.number, message.made_at)
+                self._recorder.transfer(attempt.request_id, message.number, message.made_at)
 
     def _open(self, opening: Open) -> None:
-        self._runs[opening.run] = run = Attempt(
+        self._attempts[opening.attempt_id] = attempt = Attempt(
             opening, self._outbox, self._async_chunk, self._kept
         )
         self._num_preparing += 1
-        request = run.request(opening, lambda: run.id not in self._runs)
+        request = attempt.request(opening, lambda: attempt.id not in self._attempts)
         is_heavy = bool(opening.prompt.media if opening.prompt else opening.voice)
-        self._run_beside(partial(self._prepare, run, request), is_heavy)
+        self._run_beside(partial(self._prepare, attempt, request), is_heavy)
 
-    def _prepare(self, run: Attempt, request: Request) -> Callable[[], None]:
+    def _prepare(self, attempt: Attempt, request: Request) -> Callable[[], None]:
         if request.is_dropped():
             return lambda: None
         began = time.time()
-        self._in_prepare.add(run)
+        self._in_prepare.add(attempt)
         try:
             self._stage.context.share_cores()
             prepared = self._stage.prepare(request)
         except STAGE_ERRORS as error:
-            return partial(self._fail, run, error)
+            return partial(self._fail, attempt, error)
         finally:
-            self._in_prepare.remove(run)
-        return partial(self._guarded, run, self._add, run, request, prepared, began, time.time())
+            self._in_prepare.remove(attempt)
+        return partial(
+            self._guarded, attempt, self._add, attempt, request, prepared, began, time.time()
+        )
 
     def seconds_prepared_in_vain(self) -> float:
-        """How long some `prepare` has gone on since its run was dropped. Any thread may ask."""
+        """How long some `prepare` has gone on since its attempt was dropped. Any thread may ask."""
         now = time.monotonic()
-        return max((now - run.dropped_at for run in self._in_prepare.copy()), default=0)
+        return max((now - attempt.dropped_at for attempt in self._in_prepare.copy()), default=0)
 
     def _add(
-        self, run: Attempt, request: Request, prepared: Any, began: float, ended: float
+        self, attempt: Attempt, request: Request, prepared: Any, began: float, ended: float
     ) -> None:
         self.totals["prepare_s"] += ended - began
-        if run.id not in self._runs:
+        if attempt.id not in self._attempts:
             return
-        self._end_wait(run, began)
+        self._end_wait(attempt, began)
         has_media = request.prompt and request.prompt.media
-        self._recorder.span(run.request_id, "encode" if has_media else "prepare", began, ended)
+        self._recorder.span(attempt.request_id, "encode" if has_media else "prepare", began, ended)
         self._num_preparing -= 1
-        self._in_stage[run.name] = run
-        run.is_added, run.waiting_since = True, ended
+        self._in_stage[attempt.name] = attempt
+        attempt.is_added, attempt.waiting_since = True, ended
         self._stage.add(request, prepared)
 
-    def _guarded(self, run: Attempt, action: Callable[..., None], *args: Any) -> None:
+    def _guarded(self, attempt: Attempt, action: Callable[..., None], *args: Any) -> None:
         try:
             action(*args)
         except STAGE_ERRORS as error:
-            self._fail(run, error)
+            self._fail(attempt, error)
 
-    def _drop(self, run: Attempt) -> None:
-        if self._runs.pop(run.id, None) is None:
+    def _drop(self, attempt: Attempt) -> None:
+        if self._attempts.pop(attempt.id, None) is None:
             return
-        run.dropped_at = time.monotonic()
-        run.forget_kept()
-        self._with_input.pop(run.id, None)
-        self._num_preparing -= not run.is_added
-        run.abort_consumers()  # The caller tells them too, but its word can overtake our `Open`.
-        if self._in_stage.pop(run.name, None):
+        attempt.dropped_at = time.monotonic()
+        attempt.forget_kept()
+        self._with_input.pop(attempt.id, None)
+        self._num_preparing -= not attempt.is_added
+        attempt.abort_consumers()  # The caller tells them too, but that can overtake our `Open`.
+        if self._in_stage.pop(attempt.name, None):
             try:
-                self._stage.drop(run.name)
+                self._stage.drop(attempt.name)
             except STAGE_ERRORS:
                 logger.exception("Stage '%s' could not drop a request", self._name)
 
-    def _lose(self, run: Attempt) -> None:
-        self._outbox.put(CALLER, Lost(run.id))
-        self._drop(run)
+    def _lose(self, attempt: Attempt) -> None:
+        self._outbox.put(CALLER, Lost(attempt.id))
+        self._drop(attempt)
 
-    def _fail(self, run: Attempt, error: BaseException) -> None:
-        if run.id not in self._runs:
+    def _fail(self, attempt: Attempt, error: BaseException) -> None:
+        if attempt.id not in self._attempts:
             return
         is_bad_input = isinstance(error, InputError)
         message = str(error) if is_bad_input else self._logged(error)
         if self.fatal_error is None:  # Else the request is replayed, in the next process.
-            self._outbox.put(CALLER, Failure(run.id, message, is_bad_input))
-        self._drop(run)
+            self._outbox.put(CALLER, Failure(attempt.id, message, is_bad_input))
+        self._drop(attempt)
 
     def _crash(self, error: BaseException) -> None:
-        """No one run is known to be at fault, and the stage's state for any may be half updated."""
-        message, runs = self._logged(error), list(self._in_stage.values())
-        if runs and self.fatal_error is None:
-            self._outbox.put(CALLER, Crash([r.id for r in runs], message, is_out_of_memory(error)))
-        for run in runs:
-            self._drop(run)
+        """No attempt is known to be at fault, and the stage's state for any may be half updated."""
+        message, attempts = self._logged(error), list(self._in_stage.values())
+        if attempts and self.fatal_error is None:
+            ids = [attempt.id for attempt in attempts]
+            self._outbox.put(CALLER, Crash(ids, message, is_out_of_memory(error)))
+        for attempt in attempts:
+            self._drop(attempt)
         self._count(queued=0)
         self._outbox.flush()
 
@@ -276,15 +283,9 @@ class StageLoop:
         return f"stage '{self._name}' failed: {cause}"
 
     def _on_unsendable(self, message: Open | Numbered, error: Exception) -> None:
-        for run in list(self._runs.values()):
-            if run.id == message.run or run.feeds(message.run):
-                self._fail(run, error)
-
-
-def _lacks_input(run: Attempt, check: Check) -> bool:
-    if run.hop.input is None or run.is_finished:
-        return False
-    return not run.has_all_input if check.num_sent is None else check.num_sent > run.received
+        for attempt in list(self._attempts.values()):
+            if attempt.id == message.attempt_id or attempt.feeds(message.attempt_id):
+                self._fail(attempt, error)
 
 
 def _peak_memory_mb() -> float:

@@ -182,7 +182,7 @@ def test_many_requests_share_one_cap_on_what_is_kept_for_a_replay(monkeypatch):
         simulation.submit([1], 20)
     for step in range(200):
         simulation.lockstep()
-        most = max(most, sum(len(r._kept) for r in simulation.loops[THINKER]._runs.values()))
+        most = max(most, sum(len(r._kept) for r in simulation.loops[THINKER]._attempts.values()))
         if step == 30:
             simulation.kill(TALKER)
     simulation.check()

@@ -291,7 +291,7 @@ class Simulation:
             reply.check()
         for address, stage in self.stages.items():
             assert not stage.live
-            assert not self.loops[address]._runs, "something is still kept for a replay"
+            assert not self.loops[address]._attempts, "something is still kept for a replay"
             assert address[0] or stage.scheduler.num_free_pages == PAGES
         assert not self.coordinator._router.attempts
         assert not any(replica.tickets for replica in self.coordinator._router.replicas)

@@ -45,9 +45,11 @@ def make_parcel(
 
 
 def send_to_actor(actor: Any, stage_id: int, messages: list[Message], parcel: Parcel) -> None:
-    runs = list({message.run for message in messages if isinstance(message, Open | Numbered)})
+    attempt_ids = list(
+        {message.attempt_id for message in messages if isinstance(message, Open | Numbered)}
+    )
     # As top-level arguments, the references are resolved by Ray before the method runs.
-    actor.deliver.remote(stage_id, runs, parcel[0], *parcel[1])
+    actor.deliver.remote(stage_id, attempt_ids, parcel[0], *parcel[1])
 
 
 class SharedCommits:
@@ -114,12 +116,14 @@ class StageActor:
     def meet(self, peers: dict[Address, Any]) -> None:
         self._peers.update(peers)
 
-    def deliver(self, stage_id: int, runs: list[int], data: bytes, *large: np.ndarray) -> None:
+    def deliver(
+        self, stage_id: int, attempt_ids: list[int], data: bytes, *large: np.ndarray
+    ) -> None:
         try:
             self._worker.deliver(stage_id, envelope.decode(data, large))
         except Exception as error:  # No one waits for this call, so Ray would only log it.
             cause = f"stage {stage_id} could not read a message: {error!r}"
-            self._send(CALLER, [Failure(run, cause, False) for run in runs])
+            self._send(CALLER, [Failure(each, cause, False) for each in attempt_ids])
 
     def _send(self, address: Address, messages: list[Message]) -> tuple[int, int]:
         threshold = self._pipeline.shm_threshold_bytes
