@@ -19,7 +19,7 @@ from ..request.prompts import HEAR_VIDEOS, ParsedPrompt
 from ..request.sampling_params import SamplingParams, derive_seed
 from ..stage import Chunk
 from ..wire.messages import Check, Crash, Failure, Lost, Message, Numbered, Open
-from ..wire.outbox import Outbox
+from .courier import Courier
 from .media_decoder import MediaDecoder
 from .replicas import Replica
 from .router import Router
@@ -49,8 +49,8 @@ class Coordinator:
             if stage.final_output_type and not plan.replica
         ]
         self.recorder = Recorder()
-        self._outbox = Outbox(host.send, self._on_unsendable)
-        self._router = Router(plans, self._outbox, self._end)
+        self._courier = Courier(host.send, self._on_unsendable, self._do, self.recorder)
+        self._router = Router(plans, self._courier, self._end)
         self._admitted: dict[Ticket, None] = {}
         self._at_the_door: dict[Ticket, ParsedPrompt] = {}
         self._with_deadline: dict[Ticket, None] = {}
@@ -88,7 +88,7 @@ class Coordinator:
                     self._router.dispatch()
                     self._admit()
                     if not self._actions:
-                        self._outbox.flush()
+                        self._courier.flush()
             finally:
                 self._is_acting = False
 
@@ -315,6 +315,7 @@ class Coordinator:
             raise EngineDeadError("the engine is closed")
 
     def close(self) -> None:
+        self._courier.close()
         with self._lock:
             if self.closed:
                 return

@@ -11,7 +11,7 @@ from ..deploy.placement import WorkerPlan
 from ..deploy.schema import StageConfig
 from ..errors import EngineDeadError, EngineGenerateError
 from ..wire.messages import Abort, Check, Hop, Keep, Open, Route
-from ..wire.outbox import Outbox
+from .courier import Courier
 from .replicas import ON_TRIAL, Replica, choose
 from .ticket import Attempt, Ticket
 
@@ -22,9 +22,9 @@ class Router:
     """Not for several threads at once. `fail` must end the ticket, which calls `release`."""
 
     def __init__(
-        self, plans: list[WorkerPlan], outbox: Outbox, fail: Callable[[Ticket, Exception], None]
+        self, plans: list[WorkerPlan], courier: Courier, fail: Callable[[Ticket, Exception], None]
     ) -> None:
-        self._outbox, self._fail = outbox, fail
+        self._courier, self._fail = courier, fail
         self.replicas = [Replica(plan) for plan in plans]
         self.by_stage: defaultdict[int, list[Replica]] = defaultdict(list)
         for replica in self.replicas:
@@ -131,11 +131,11 @@ class Router:
         )
         for hop in hops:
             if opens and hop.input is None:
-                self._outbox.put(
+                self._courier.put(
                     hop.address, Open(hop.attempt_id, route, ticket.voice, ticket.prompt)
                 )
             elif hop.input not in ticket.attempts and hop.input not in spared:
-                self._outbox.put(hop.address, Check(hop.attempt_id, route))
+                self._courier.put(hop.address, Check(hop.attempt_id, route))
 
     def check(self, ticket: Ticket) -> None:
         """Find out whether a quiet request waits for a message that was lost."""
@@ -149,7 +149,7 @@ class Router:
         for replica in self.replicas:
             for stage_id in replica.stage_ids if replica.is_up else ():
                 address = (stage_id, replica.plan.replica)
-                self._outbox.put(address, Keep(alive[address], self._newest_id))
+                self._courier.put(address, Keep(alive[address], self._newest_id))
 
     def finish(self, attempt: Attempt) -> None:
         attempt.is_finished = True
@@ -173,7 +173,7 @@ class Router:
                 self._forget(attempt)
                 # One that has finished is in no hurry, and hears of it from its producer.
                 if not (attempt.is_finished and stage.input in told):
-                    self._outbox.put(attempt.hop.address, Abort(attempt.hop.attempt_id))
+                    self._courier.put(attempt.hop.address, Abort(attempt.hop.attempt_id))
                 told.add(stage.stage_id)
 
     def release(self, ticket: Ticket) -> None:

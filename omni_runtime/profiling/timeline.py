@@ -3,6 +3,8 @@
 import json
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +30,12 @@ class Recorder:
     def span(self, request_id: str | None, name: str, began: float, ended: float) -> None:
         if self.is_on:
             self._spans.append(Span(request_id, name, began, ended))
+
+    @contextmanager
+    def timed(self, request_id: str, name: str) -> Iterator[None]:
+        began = time.time()
+        yield
+        self.span(request_id, name, began, time.time())
 
     def transfer(self, request_id: str, chunk: int, made_at: float, name: str = "transfer") -> None:
         """A chunk has just arrived."""

@@ -53,10 +53,12 @@ class Prompt:
     cache_salt: str = ""
     """Only prompts with the same one may share what a stage has cached of them."""
 
+    def parts(self) -> list[dict[str, Any]]:
+        return [part for message in self.messages or () for part in message["content"]]
+
     def image_details(self) -> list[str]:
         """For each image, how closely to look: "auto", "low" or "high"."""
-        parts = (part for message in self.messages or () for part in message["content"])
-        details = [part.get("detail", "auto") for part in parts if part["type"] == "image"]
+        details = [part.get("detail", "auto") for part in self.parts() if part["type"] == "image"]
         return details or ["auto"] * len(self.media.get("image", ()))
 
 
