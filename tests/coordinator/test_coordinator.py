@@ -17,6 +17,7 @@ def errors(simulation):
 def test_every_request_ends_once_and_whole_whatever_the_order(seed, monkeypatch):
     monkeypatch.setattr(run, "MAX_KEPT_BYTES", [64_000_000, 5000][seed % 2])
     monkeypatch.setattr(run, "MAX_KEPT_BY_ALL", [256_000_000, 20_000][seed % 4 == 2])
+    monkeypatch.setattr("omni_runtime.coordinator.courier._LARGE_BYTES", [40, 2**16][seed % 4 == 1])
     shapes = {
         "max_requests": [3, 100][seed % 3 > 0],
         "max_unread_bytes": [4000, 10**6][seed % 5 > 0],

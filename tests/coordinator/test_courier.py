@@ -11,7 +11,7 @@ from helpers import TOY, live_counts, wait_until
 
 from omni_runtime import InputError, Omni
 from omni_runtime.hosts.inline import InlineHost
-from omni_runtime.wire.messages import CALLER, Abort, Check, Lost, Open
+from omni_runtime.wire.messages import Abort, Check, Lost, Open
 
 PIXELS, CLIP = np.zeros((200, 200, 3), np.uint8), (np.zeros(30_000, np.float32), 16_000)
 LARGE = {
@@ -34,7 +34,7 @@ def rig(monkeypatch):
                 assert rig.go.acquire(timeout=20)
                 if rig.error:
                     raise rig.error
-        rig.sent += messages if address != CALLER else []
+        rig.sent += [message for message in messages if isinstance(message, Open | Check | Abort)]
         real(host, address, messages)
 
     monkeypatch.setattr(InlineHost, "send", send)
@@ -68,7 +68,7 @@ def test_its_checks_and_its_abort_follow_it_and_one_that_still_waits_is_not_sent
     rig.go.release()
     wait_until(lambda: not rig.omni._coordinator._courier._behind)
     wait_until(lambda: live_counts(rig.omni.status()) == [0, 0, 0])
-    own = [type(m) for m in rig.sent if vars(m).get("attempt_id") == opening.attempt_id]
+    own = [type(message) for message in rig.sent if message.attempt_id == opening.attempt_id]
     assert (own[:2], own[-1]) == ([Open, Check], Abort)
     assert rig.stuck.empty()
 

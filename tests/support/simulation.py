@@ -174,6 +174,8 @@ class Simulation:
         plans = plan_workers(config, config.stages, 0)
         self.plans = {address: plan for plan in plans for address in addresses_of(plan)}
         self.coordinator = Coordinator(config, plans, self)
+        self.large_sends = deque()
+        self.coordinator._courier._thread.submit = self.large_sends.append
         self.wires, self.jobs = defaultdict(deque), defaultdict(list)
         self.loops, self.stages, self.replies = {}, {}, []
         self.unnoticed = set()
@@ -261,6 +263,7 @@ class Simulation:
             (self.turn, a) for a, s in self.stages.items() if a not in frozen and s.has_work()
         ]
         choices += [(self.revive, a) for a in self.plans if a not in self.loops and a not in frozen]
+        choices += [(lambda sends: sends.popleft()(), self.large_sends)] if self.large_sends else []
         unread = [r for r in self.replies if r.num_read < len(r.deltas) and is_reading(r)]
         choices += [(self.read, reply) for reply in unread]
         if choices:
