@@ -14,11 +14,11 @@ from transformers import Idefics3Model
 from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.stage import InputError
 
-from .base import TransformersFamily
 from .family import Look, MediaItem
 from .fine_print import legible_edge
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
+from .transformers_family import TransformersFamily
 
 _MAX_SIDE = 4096  # The processor's own limit for `longest_edge`.
 

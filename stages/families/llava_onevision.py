@@ -12,10 +12,10 @@ from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.media import Video
 from omni_runtime.stage import Prompt
 
-from .base import TransformersFamily
 from .family import Look, MediaItem
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
+from .transformers_family import TransformersFamily
 
 LLAVA_RENAMES = (
     (r"^language_model\.lm_head\.", "lm_head."),

@@ -18,11 +18,11 @@ from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.sequence import CrossSpan, Sequence
 from omni_runtime.stage import Prompt
 
-from .base import TransformersFamily, text_of
 from .family import Look, MediaItem, ModelInput
 from .llava_onevision import LLAVA_RENAMES
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
+from .transformers_family import TransformersFamily, text_of
 
 _INPUT_ONLY_TOKENS = 8  # The image's is among them.
 

@@ -17,10 +17,10 @@ from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError
 
-from .base import TransformersFamily
 from .family import Look, MediaItem, ModelInput
 from .modules import channels_first
 from .text_config import with_three_axes
+from .transformers_family import TransformersFamily
 
 # The checkpoints allow 16,384 tokens an image. These are 1,280, and 768 for two frames.
 _MAX_PIXELS = {"image": 1280 * 28 * 28, "video": 768 * 28 * 28}

@@ -9,10 +9,10 @@ from transformers import AutoTokenizer
 from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.stage import Prompt
 
-from .base import TransformersFamily, text_of
 from .family import Rendered
 from .text_config import decoder_config
 from .text_guard import exposed
+from .transformers_family import TransformersFamily, text_of
 
 
 class TextModel(TransformersFamily):

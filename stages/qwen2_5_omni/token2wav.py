@@ -71,8 +71,8 @@ class QwenOmniToken2Wav(Stage):
     def __init__(self, settings: Token2WavSettings, context: StageContext) -> None:
         from transformers import Qwen2_5OmniToken2WavModel
 
-        from ..families.base import read_config
         from ..families.modules import load_module
+        from ..families.transformers_family import read_config
 
         super().__init__(settings, context)
         (model, folder), self._device = speech_files(context), torch.device(context.device)
