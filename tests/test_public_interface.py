@@ -9,6 +9,7 @@ from helpers import ROOT
 FOLDERS = {"omni_runtime": ROOT / "omni_runtime", "omni_stages": ROOT / "stages"}
 PUBLIC_MODULES = {
     "omni_runtime",
+    "omni_stages.families",
     *(f"omni_runtime.{name}" for name in ("compat", "media", "samples", "stage")),
 }
 STAGE_CLASSES = {

@@ -17,7 +17,7 @@ from typing import Any, Self
 from ..coordinator import Coordinator
 from ..deploy.loader import SHARED_KEYS, load_deploy_config
 from ..deploy.placement import plan_workers
-from ..deploy.schema import StageConfig, import_stage
+from ..deploy.schema import StageConfig
 from ..errors import ConfigError, EngineDeadError, InputError, suggest
 from ..hosts.base import Host, StartClock
 from ..request.prompts import ParsedPrompt, check_item_counts, parse_modalities, parse_prompt
@@ -75,7 +75,7 @@ class OmniBase:
         if missing := set(self._modalities) - set(config.output_types):
             raise ConfigError(f"output_modalities: {config.path} makes no {missing.pop()}")
         self._stages = config.stages_for(self._modalities)
-        self._tasks = import_stage(self._stages[0].class_path).tasks
+        self._tasks = self._stages[0].stage_class.tasks
         folder = Path(log_dir).absolute() if log_dir else None
         stats = StatsLog(folder) if log_stats else None
 

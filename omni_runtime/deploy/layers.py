@@ -63,7 +63,8 @@ def find_deploy_file(
     if model_type not in by_type:
         raise ConfigError(
             f"no bundled deploy file serves the model_type '{model_type}' of '{model}'. "
-            f"Supported: {', '.join(sorted(by_type))}. For another, pass your own deploy_config"
+            f"Supported: {', '.join(sorted(by_type))}. For another, pass your own deploy_config, "
+            "in which 'family: module:Class' can name the code that runs it"
         )
     return by_type[model_type]
 

@@ -9,10 +9,12 @@ from pydantic import BaseModel, ValidationError
 
 from ..engine.settings import EngineSettings
 from ..errors import ConfigError, first_problem, suggest, valid_keys
+from ..imports import import_class
 from ..request.sampling_params import SamplingParams
+from ..stage import Stage
 from .layers import FILE_ONLY_KEYS, Layer, file_layers, find_deploy_file, keyword_layer
 from .models import model_of, revision_of
-from .schema import PLATFORMS, DeployConfig, PipelineKeys, StageConfig, StageKeys, import_stage
+from .schema import PLATFORMS, DeployConfig, PipelineKeys, StageConfig, StageKeys
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -34,19 +36,22 @@ class _Values:
 
     def __init__(self, where: str) -> None:
         self.values: dict[str, Any] = {}
+        self.folders: dict[str, Path | None] = {}
+        """Of the file that set each key, where a module that it names may lie."""
         self._default_where = where
         self._where: dict[str, str] = {}
 
-    def set(self, key: str, value: Any, where: str) -> None:
+    def set(self, key: str, value: Any, layer: Layer, stage_id: int | None = None) -> None:
         self.values = _merged(self.values, {key: value})
-        self._where[key] = where
+        self.folders[key] = layer.file and layer.file.parent
+        self._where[key] = layer.where(stage_id, key)
 
     def error(self, key: str, message: str) -> ConfigError:
         return ConfigError(f"{self._where.get(key, self._default_where)}: {message}")
 
     def validate(self, model: type[_Model]) -> _Model:
         try:
-            return model.model_validate(self.values)
+            return model.model_validate(self.values, context=self.folders)
         except ValidationError as error:
             raise self.error(*first_problem(error, model)) from None
 
@@ -84,7 +89,7 @@ def load_deploy_config(
     top = _Values(str(path))
     for layer in layers:
         for key in layer.top.keys() & PipelineKeys.model_fields.keys():
-            top.set(key, layer.top[key], layer.where())
+            top.set(key, layer.top[key], layer)
     pipeline = top.validate(PipelineKeys)
 
     stages = [_resolve_stage(stage_id, layers) for stage_id in _stage_ids(path, layers)]
@@ -130,15 +135,14 @@ def _resolve_stage(stage_id: int, layers: list[Layer]) -> StageConfig:
     keys = common.validate(StageKeys)
     if keys.input not in (range(stage_id) if stage_id else [None]):
         raise common.error("input", "input must be the stage_id of an earlier stage")
-    chosen = max(i for i, layer in enumerate(layers) if "class" in layer.stages.get(stage_id, {}))
-    file = layers[chosen].file
     try:
-        settings_model = import_stage(keys.class_path, file and file.parent).Settings
+        settings_model = import_class(keys.class_path, Stage, common.folders["class"]).Settings
     except ConfigError as error:
         raise common.error("class", f"class: {error}") from error.__cause__
 
     own_keys = set(settings_model.model_fields)
     # An overlay that swaps the class is not held to the keys of the class that it replaces.
+    chosen = max(i for i, layer in enumerate(layers) if "class" in layer.stages.get(stage_id, {}))
     _check_stage_keys(stage_id, layers[chosen:], own_keys)
     settings = {}
     for platform in PLATFORMS:
@@ -160,10 +164,10 @@ def _apply(
         if layer.platform in (None, platform):
             for key, value in layer.top.items():
                 if key in shared_keys:
-                    target.set(key, value, layer.where())
+                    target.set(key, value, layer)
             for key, value in layer.stages.get(stage_id, {}).items():
                 if key in keys:
-                    target.set(key, value, layer.where(stage_id, key))
+                    target.set(key, value, layer, stage_id)
 
 
 def _check_stage_keys(

@@ -1,9 +1,6 @@
 """The keys of a deploy file that the runtime itself reads."""
 
-import importlib.util
-import sys
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,7 +14,7 @@ from pydantic import (
     field_validator,
 )
 
-from ..errors import ConfigError, suggest
+from ..imports import import_class
 from ..media.settings import ItemLimits, MediaReading
 from ..request.sampling_params import SamplingParams
 from ..stage import Stage
@@ -100,6 +97,10 @@ class StageConfig(StageKeys):
     settings: dict[str, dict[str, Any]]
     """The stage class's own keys, for each platform."""
 
+    @property
+    def stage_class(self) -> type[Stage]:
+        return import_class(self.class_path, Stage)
+
 
 @dataclass(frozen=True)
 class DeployConfig:
@@ -118,46 +119,3 @@ class DeployConfig:
     @property
     def output_types(self) -> list[str]:
         return [stage.final_output_type for stage in self.stages if stage.final_output_type]
-
-
-def import_stage(class_path: str, folder: Path | None = None) -> type[Stage]:
-    """The class that `module:Class` or `module.Class` names. The module may lie in `folder`."""
-    module_name, _, class_name = class_path.rpartition(":" if ":" in class_path else ".")
-    if not module_name:
-        raise ConfigError(f"expected an import path like 'module:Class', not '{class_path}'")
-    if folder is not None:
-        _make_importable(module_name.partition(".")[0], folder)
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:  # Importing runs the user's own code.
-        raise ConfigError(
-            f"cannot import '{module_name}': {type(error).__name__}: {error}"
-        ) from error
-    stages = {
-        name: value
-        for name, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, Stage) and value is not Stage
-    }
-    if class_name not in stages:
-        raise ConfigError(
-            f"'{module_name}' has no Stage subclass '{class_name}'; {suggest(class_name, stages)}"
-        )
-    if missing := sorted(stages[class_name].__abstractmethods__):
-        raise ConfigError(f"'{class_path}' does not define {', '.join(missing)}")
-    return stages[class_name]
-
-
-def _make_importable(name: str, folder: Path) -> None:
-    own = PathFinder.find_spec(name, [str(folder)])
-    if own is None:
-        return
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # For good: the Ray host hands the path on to the actors.
-    found = importlib.util.find_spec(name)
-    if (
-        own.origin
-        and found
-        and found.origin
-        and Path(own.origin).resolve() != Path(found.origin).resolve()
-    ):
-        raise ConfigError(f"{own.origin} is hidden by {found.origin}; give it another name")

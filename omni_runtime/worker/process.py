@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..deploy.placement import WorkerPlan
-from ..deploy.schema import StageConfig, import_stage
+from ..deploy.schema import StageConfig
 from ..errors import ConfigError, EngineDeadError
 from ..hub import Agree
 from ..profiling import recording
@@ -67,7 +67,7 @@ class Worker:
             revision=config.revision,
             agree_on_commit=self._agree_on_commit,
         )
-        stage_class = import_stage(config.class_path)
+        stage_class = config.stage_class
         settings = stage_class.Settings(**config.settings["cuda" if share else "cpu"])
         context.share_cores()
         stage = stage_class(settings, context)

@@ -1,6 +1,5 @@
 """What the thinker needs to know of one family of models."""
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -12,23 +11,24 @@ import torch
 from tokenizers import Tokenizer
 
 import omni_deploy_configs
-from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.model.decoder import Decoder
 from omni_runtime.engine.sequence import Sequence
+from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.errors import suggest
-from omni_runtime.hub import read_json
+from omni_runtime.hub import Repository, read_json
+from omni_runtime.imports import import_class
 from omni_runtime.request.prompts import HEAR_VIDEOS
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
 # By `model_type`. Strings, so that only the chosen family is imported.
 _FAMILIES = {
-    "idefics3": "idefics3:Idefics3",
-    "llava_onevision": "llava_onevision:LlavaOneVision",
-    "mllama": "mllama:Mllama",
-    "qwen2_5_omni": ".qwen2_5_omni.family:QwenOmni",
-    "smolvlm": "smolvlm:SmolVLM",
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "qwen2_vl:Qwen2VL"),
-    **dict.fromkeys(("llama", "qwen2", "qwen3"), "text:TextModel"),
+    "idefics3": "families.idefics3:Idefics3",
+    "llava_onevision": "families.llava_onevision:LlavaOneVision",
+    "mllama": "families.mllama:Mllama",
+    "qwen2_5_omni": "qwen2_5_omni.family:QwenOmni",
+    "smolvlm": "families.smolvlm:SmolVLM",
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "families.qwen2_vl:Qwen2VL"),
+    **dict.fromkeys(("llama", "qwen2", "qwen3"), "families.text:TextModel"),
 }
 
 
@@ -77,13 +77,6 @@ class HandOver(ABC):
 
 
 class Family(ABC):
-    files: ClassVar[tuple[str, ...]] = ()
-    """Any that it needs besides the configs, the tokenizer and the weights."""
-    prefixes: ClassVar[tuple[str, ...]] = ("",)
-    """Of its tensors' stored names."""
-    renames: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """From the names that published checkpoints have to those of transformers' modules."""
-
     markers: dict[str, str]
     """What stands for an item in a verbatim prompt. Without "audio", clips are transcribed."""
     chat_markers: tuple[str, ...]
@@ -102,8 +95,8 @@ class Family(ABC):
     """The chat template's last tokens, if it leaves the space before a reply to the model."""
 
     @abstractmethod
-    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
-        """`folder` has the configs and the tokenizer. `dtype` is the setting, perhaps "auto"."""
+    def __init__(self, model: Repository, settings: EngineSettings, device: torch.device) -> None:
+        """Fetch the files that it needs, and load them."""
 
     @abstractmethod
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
@@ -187,16 +180,19 @@ def stored_eos_token_ids(folder: Path) -> frozenset[int]:
     return frozenset()
 
 
-def find_family(config: dict[str, Any]) -> type[Family]:
+def find_family(class_path: str | None, model: Repository) -> type[Family]:
+    """The one that the deploy file names, or else ours for the checkpoint's `model_type`."""
+    if class_path is not None:
+        return import_class(class_path, Family)
+    config = read_json(model.file("config.json"))
     if advice := omni_deploy_configs.refusal(config):
         raise ConfigError(advice)
     if (model_type := str(config.get("model_type"))) not in _FAMILIES:
         raise ConfigError(
-            f"the thinker does not support the model_type '{model_type}', "
-            f"only {', '.join(sorted(_FAMILIES))}"
+            f"the thinker does not support the model_type '{model_type}', only "
+            f"{', '.join(sorted(_FAMILIES))}. For another, set 'family: module:Class' on the stage"
         )
-    module, name = _FAMILIES[model_type].split(":")
-    return getattr(importlib.import_module(f".{module}", __package__), name)
+    return import_class(f"omni_stages.{_FAMILIES[model_type]}", Family)
 
 
 def quieten_transformers() -> None:

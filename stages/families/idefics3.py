@@ -4,14 +4,12 @@ import hashlib
 import math
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from transformers import Idefics3Model
 
-from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.stage import InputError
 
 from .family import Look, MediaItem
@@ -28,14 +26,13 @@ class Idefics3(TransformersFamily):
     item_keys: ClassVar = {"image": processor_keys}
     model_class: ClassVar[Any] = Idefics3Model
 
-    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
-        super().__init__(folder, weights, dtype, device)
+    def load_model(self) -> None:
         config = self.config
         self.use_markers(image=config.image_token_id)
         self.load_decoder(
             decoder_config(config.text_config), "model.text_model.", config.tie_word_embeddings
         )
-        self._encoder = self.load(self.model_class, config, "model.", without="text_model")
+        self._encoder = self.load_encoder(self.model_class, config, without="text_model")
 
     def check_options(self, options: dict[str, Any]) -> None:
         """The processor would resize to any `height` and `width`, whatever memory that takes."""

@@ -1,14 +1,12 @@
 """LLaVA-OneVision: SigLIP over a grid of tiles that suits the image's shape, in front of Qwen2."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import BaseImageProcessor, LlavaOnevisionModel
 
-from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.media import Video
 from omni_runtime.stage import Prompt
 
@@ -29,14 +27,13 @@ _MAX_ASPECT = 400
 class LlavaOneVision(TransformersFamily):
     renames = (*LLAVA_RENAMES, (r"^model\.vision_tower\.vision_model\.", "model.vision_tower."))
 
-    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
-        super().__init__(folder, weights, dtype, device)
+    def load_model(self) -> None:
         config = self.config
         self.use_markers(image=config.image_token_id, video=config.video_token_id)
         self.load_decoder(
             decoder_config(config.text_config), "model.language_model.", config.tie_word_embeddings
         )
-        self._encoder = self.load(LlavaOnevisionModel, config, "model.", without="language_model")
+        self._encoder = self.load_encoder(LlavaOnevisionModel, config)
 
     def item_options(self, kind: str, prompt: Prompt) -> dict[str, Any]:
         """An image is cut into tiles only if it is the prompt's only one."""

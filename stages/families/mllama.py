@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from transformers.models.mllama.processing_mllama import (
     get_cross_attention_token_mask,
 )
 
-from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.sequence import CrossSpan, Sequence
 from omni_runtime.stage import Prompt
 
@@ -35,15 +33,14 @@ class _Tiles(MediaItem):
 class Mllama(TransformersFamily):
     renames = LLAVA_RENAMES
 
-    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
-        super().__init__(folder, weights, dtype, device)
+    def load_model(self) -> None:
         config = self.config
         self.use_markers(image=config.image_token_id)
         text_config = replace(
             decoder_config(config.text_config), input_only_tokens=_INPUT_ONLY_TOKENS
         )
         self.load_decoder(text_config, "model.language_model.", tied=False)
-        self._encoder = self.load(MllamaModel, config, "model.", without="language_model")
+        self._encoder = self.load_encoder(MllamaModel, config)
 
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
         """The published template would print a system message's list of parts as it is."""

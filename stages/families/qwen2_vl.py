@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +11,6 @@ from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError
@@ -46,20 +44,15 @@ class PositionedItem(MediaItem):
 class Qwen2VL(TransformersFamily):
     processor_keys = ("min_pixels", "max_pixels")
     item_keys: ClassVar = {"image": processor_keys, "video": processor_keys}
-    renames: ClassVar[tuple[tuple[str, str], ...]] = QWEN_RENAMES
+    renames = QWEN_RENAMES
 
-    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
-        super().__init__(folder, weights, dtype, device)
-        self._load()
-
-    def _load(self) -> None:
+    def load_model(self) -> None:
         config = self.config
         self.use_markers(image=config.image_token_id, video=config.video_token_id)
         self.load_decoder(
             with_three_axes(config.text_config), "model.language_model.", config.tie_word_embeddings
         )
-        model_class = AutoModel._model_mapping[type(config)]
-        self.encoder = self.load(model_class, config, "model.", without="language_model")
+        self.encoder = self.load_encoder(AutoModel._model_mapping[type(config)], config)
 
     def positions_per_second(self) -> float | None:
         """None if a video's positions count its frames, not its time."""

@@ -1,13 +1,10 @@
 """SmolVLM: Idefics3, with video as a tile for each frame."""
 
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from transformers import SmolVLMModel
 from transformers.video_utils import VideoMetadata
-
-from omni_runtime.engine.loading.weights import Weights
 
 from .family import MediaItem
 from .idefics3 import Idefics3
@@ -17,8 +14,8 @@ from .modules import IN_EIGHT_BITS, channels_first
 class SmolVLM(Idefics3):
     model_class: ClassVar[Any] = SmolVLMModel
 
-    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
-        super().__init__(folder, weights, dtype, device)
+    def load_model(self) -> None:
+        super().load_model()
         self.markers["video"], self.placeholder_ids["video"] = "<video>", self.config.image_token_id
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:

@@ -3,10 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoTokenizer
-
-from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.stage import Prompt
 
 from .family import Rendered
@@ -18,11 +14,12 @@ from .transformers_family import TransformersFamily, text_of
 class TextModel(TransformersFamily):
     processor_keys = ("enable_thinking",)
 
-    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
-        super().__init__(folder, weights, dtype, device)
+    def load_model(self) -> None:
         self.load_decoder(decoder_config(self.config), "model.", self.config.tie_word_embeddings)
 
     def read_processor(self, folder: Path) -> Any:
+        from transformers import AutoTokenizer
+
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:

@@ -19,14 +19,19 @@ _KINDS = {
 _STATIC_ROPE_TYPES = ("linear", "llama3", "yarn")
 
 
-def decoder_config(config: Any) -> DecoderConfig:
-    """A feature that the decoder lacks is an error."""
-    values = config.to_dict()
-    if (kind := _KINDS.get(config.model_type)) is None:
-        raise ConfigError(f"text model '{config.model_type}' is not one of {', '.join(_KINDS)}")
+def decoder_config(config: Any, like: str | None = None) -> DecoderConfig:
+    """A feature that the decoder lacks is an error.
+
+    For a text model that is not known here, `like` names the one that it is built like.
+    """
+    values, name = config.to_dict(), like or config.model_type
+    if (kind := _KINDS.get(name)) is None:
+        raise ConfigError(f"text model '{name}' is not one of {', '.join(_KINDS)}")
     if config.hidden_act != "silu":
         raise ConfigError(f"hidden_act '{config.hidden_act}' is not supported, only 'silu'")
-    if set(values.get("layer_types") or ()) - {"full_attention"}:
+    # Some models, such as Mistral, list no layer types and give every layer the window.
+    all_slide = like and values.get("sliding_window") and not values.get("layer_types")
+    if all_slide or set(values.get("layer_types") or ()) - {"full_attention"}:
         raise ConfigError("sliding-window attention is not supported")
     refuse_quantised(config)
     head_dim = values.get("head_dim") or config.hidden_size // config.num_attention_heads

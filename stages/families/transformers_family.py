@@ -1,17 +1,19 @@
-"""What these families share: a chat template, and markers that expand to runs of placeholders."""
+"""A family whose config, processor and encoders are transformers' own."""
 
 import re
+from abc import abstractmethod
 from collections import deque
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jinja2
 import torch
-from transformers import AutoConfig, AutoProcessor
 
-from omni_runtime.engine.loading.weights import Weights
+from omni_runtime.engine.loading.checkpoint import Renames, open_weights
 from omni_runtime.engine.model.decoder import Decoder, DecoderConfig
+from omni_runtime.engine.settings import EngineSettings
+from omni_runtime.hub import Repository
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
 from .family import (
@@ -25,11 +27,14 @@ from .family import (
 from .modules import load_module, normalised
 from .text_config import refuse_quantised
 
+_CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _HELLO = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
 _OPENING_TOKENS = 2  # Such as "Assistant" and ":".
 
 
 def read_config(folder: Path) -> Any:
+    from transformers import AutoConfig
+
     quieten_transformers()
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -40,12 +45,21 @@ def read_config(folder: Path) -> Any:
 
 
 class TransformersFamily(Family):
+    """It has a chat template, and markers that expand to runs of placeholders."""
+
+    files: ClassVar[tuple[str, ...]] = ()
+    """Any that it needs in `folder` besides the configs and the tokenizer."""
+    prefixes: ClassVar[tuple[str, ...]] = ("",)
+    """Of its tensors' stored names."""
+    renames: ClassVar[Renames] = ()
+    """From the names that published checkpoints have to those of transformers' modules."""
+
     placeholder_ids: dict[str, int]
     """By kind, the token whose embedding a row of an item replaces."""
 
-    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
-        self.config = read_config(folder)
-        self._weights, self._dtype_setting, self._device = weights, dtype, device
+    def __init__(self, model: Repository, settings: EngineSettings, device: torch.device) -> None:
+        self.folder = folder = model.folder([*_CONFIG_FILES, *self.files])
+        self.config, self._dtype_setting, self._device = read_config(folder), settings.dtype, device
         try:
             self.processor = self.read_processor(folder)
         except (OSError, ValueError) as error:
@@ -60,8 +74,19 @@ class TransformersFamily(Family):
         self.chat_markers = ("",)  # Without a template, every string is verbatim.
         if self.processor.chat_template:
             self._study_template()
+        self._weights = open_weights(
+            model, settings.load_format, self.prefixes, self.renames, settings.quantization
+        )
+        self.load_model()
+        self._weights.check_all_read()
+
+    @abstractmethod
+    def load_model(self) -> None:
+        """Call `load_decoder` and, if it takes media, `use_markers` and `load_encoder`."""
 
     def read_processor(self, folder: Path) -> Any:
+        from transformers import AutoProcessor
+
         return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
     def _study_template(self) -> None:
@@ -79,16 +104,18 @@ class TransformersFamily(Family):
             raise ConfigError(f"the tokenizer lacks one of the config's tokens {placeholder_ids}")
 
     def load_decoder(self, config: DecoderConfig, prefix: str, tied: bool) -> None:
+        """`prefix` begins its tensors' names. If `tied`, the embeddings may serve as its head."""
         weights, head = self._weights, "lm_head.weight"
         dtype = weights.choose_dtype(self._dtype_setting, self._device, config.num_parameters)
         # As in transformers, a head that is stored is used, whatever the config says.
         own_head = head if weights.has(head) or not tied else None
         self.decoder = Decoder(config, weights, dtype, self._device, prefix, own_head)
 
-    def load(self, module_class: Any, config: Any, prefix: str, without: str | None = None) -> Any:
+    def load_encoder(self, model_class: Any, config: Any, without: str = "language_model") -> Any:
+        """One of transformers' base models, less its decoder. Load the decoder first."""
         dtype = self.decoder.dtype
         return load_module(
-            module_class, config, self._weights, prefix, dtype, self._device, without
+            model_class, config, self._weights, "model.", dtype, self._device, without
         )
 
     def for_encoder(self, processor: Any, pixels: torch.Tensor) -> torch.Tensor:

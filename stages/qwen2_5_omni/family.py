@@ -2,14 +2,12 @@
 
 from functools import partial
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import Qwen2_5OmniThinkerModel
 
-from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Audio
 from omni_runtime.stage import InputError
@@ -33,14 +31,7 @@ class QwenOmni(Qwen2VL):
     prefixes = ("thinker.",)
     renames = ((r"^thinker\.", ""), *QWEN_RENAMES)
 
-    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
-        super().__init__(folder, weights, dtype, device)
-        speakers = read_speakers(folder) if (folder / SPEAKERS_FILE).exists() else {}
-        talker = self.config.talker_config
-        self._cue_ids = [talker.tts_text_end_token_id, talker.tts_text_pad_token_id]
-        self._cue_ids += [speaker.token_id for speaker in speakers.values()]
-
-    def _load(self) -> None:
+    def load_model(self) -> None:
         self._thinker = config = self.config.thinker_config
         self.use_markers(
             image=config.image_token_id, video=config.video_token_id, audio=config.audio_token_id
@@ -48,7 +39,11 @@ class QwenOmni(Qwen2VL):
         self.load_decoder(
             with_three_axes(config.text_config), "model.language_model.", config.tie_word_embeddings
         )
-        self.encoder = self.load(Qwen2_5OmniThinkerModel, config, "model.", "language_model")
+        self.encoder = self.load_encoder(Qwen2_5OmniThinkerModel, config)
+        speakers = read_speakers(self.folder) if (self.folder / SPEAKERS_FILE).exists() else {}
+        talker = self.config.talker_config
+        self._cue_ids = [talker.tts_text_end_token_id, talker.tts_text_pad_token_id]
+        self._cue_ids += [speaker.token_id for speaker in speakers.values()]
 
     def positions_per_second(self) -> float:
         return self._thinker.position_id_per_seconds

@@ -20,6 +20,8 @@ from omni_runtime.stage import (
     derive_seed,
 )
 
+from ..families.modules import load_module
+from ..families.transformers_family import read_config
 from .speakers import Speaker, Speakers, speech_files
 
 _GUIDANCE = 0.5
@@ -70,9 +72,6 @@ class QwenOmniToken2Wav(Stage):
 
     def __init__(self, settings: Token2WavSettings, context: StageContext) -> None:
         from transformers import Qwen2_5OmniToken2WavModel
-
-        from ..families.modules import load_module
-        from ..families.transformers_family import read_config
 
         super().__init__(settings, context)
         (model, folder), self._device = speech_files(context), torch.device(context.device)

@@ -1,16 +1,15 @@
 """The thinker: a multimodal model on the shared engine, writing text."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from pydantic import NonNegativeInt, field_validator
+from pydantic import NonNegativeInt, ValidationInfo, field_validator
 
-from omni_runtime.engine.loading.checkpoint import open_weights
 from omni_runtime.engine.reports import StepResult
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
-from omni_runtime.hub import Repository, read_json
+from omni_runtime.imports import import_class
 from omni_runtime.stage import (
     Chunk,
     ConfigError,
@@ -29,16 +28,23 @@ from .media_cache import MediaCache
 from .prompt_reader import PromptReader
 from .reply import Reply
 
-_CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-
 
 class ThinkerSettings(EngineSettings):
+    family: str | None = None
+    """The import path of a `Family`. Without one, the checkpoint's `model_type` chooses."""
     enable_prefix_caching: bool = True
     mm_processor_kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     media_cache_bytes: NonNegativeInt = 256_000_000
     asr_model: str = DEFAULT_MODEL
     asr_language: str | None = None
     audio_template: str = 'Audio transcript: "{transcript}"\n'
+
+    @field_validator("family")
+    @classmethod
+    def _is_a_family(cls, path: str | None, info: ValidationInfo) -> str | None:
+        if path is not None:  # The context has the folder of the deploy file that set each key.
+            import_class(path, Family, (info.context or {}).get("family"))
+        return path
 
     @field_validator("audio_template")
     @classmethod
@@ -49,16 +55,15 @@ class ThinkerSettings(EngineSettings):
 
 
 class Thinker(EngineStage[Reply]):
-    Settings = ThinkerSettings
+    Settings: ClassVar[type[ThinkerSettings]] = ThinkerSettings
     settings: ThinkerSettings
     tasks = ("reply", "speak", "transcribe")
 
     def __init__(self, settings: ThinkerSettings, context: StageContext) -> None:
-        self.settings = settings
         quieten_transformers()
-        device = torch.device(context.device)
+        model, device = context.repository, torch.device(context.device)
         transcriber = Transcriber(settings.asr_model, settings.asr_language, context)
-        self._family = self.load_family(context.repository, device)
+        self._family = find_family(settings.family, model)(model, settings, device)
         self._family.tokenizer.no_truncation()
         self._family.tokenizer.no_padding()
         super().__init__(settings, context, self._family.decoder)
@@ -80,17 +85,6 @@ class Thinker(EngineStage[Reply]):
             self._warm_up()
         except InputError as error:  # It is the deploy file's defaults that are at fault.
             raise ConfigError(str(error)) from error
-
-    def load_family(self, model: Repository, device: torch.device) -> Family:
-        family_class = find_family(read_json(model.file("config.json")))
-        folder = model.folder([*_CONFIG_FILES, *family_class.files])
-        load_format, quantization = self.settings.load_format, self.settings.quantization
-        weights = open_weights(
-            model, load_format, family_class.prefixes, family_class.renames, quantization
-        )
-        family = family_class(folder, weights, self.settings.dtype, device)
-        weights.check_all_read()
-        return family
 
     def _warm_up(self) -> None:
         """Compile the chat template and the first kernels now, not in a user's first request."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -11,6 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 from safetensors.torch import save_file
 
 from omni_runtime.engine.loading.weights import RandomWeights
+from omni_runtime.engine.settings import EngineSettings
+from omni_runtime.hub import Repository
 from omni_stages.minicpmo.config import ModelConfig
 from omni_stages.minicpmo.talker.model import TalkerModel
 from omni_stages.minicpmo.thinker.tokenizer import PLAIN_TEMPLATE, stand_in_tokenizer
@@ -82,13 +85,19 @@ def hum(seconds, pitch, rate=16000):
     return (0.3 * np.sin(2 * np.pi * pitch * time * (1 + time)) + noise).astype(np.float32), rate
 
 
-def write_minicpmo(folder):
-    from omni_stages.minicpmo.thinker.family import MiniCPMO
+def load_thinker(folder, weights, device=CPU):
+    from omni_stages.minicpmo.thinker import family
 
+    settings = EngineSettings(load_format="dummy", dtype="bfloat16")
+    with mock.patch.object(family, "open_weights", return_value=weights):
+        family.MiniCPMO(Repository(str(folder)), settings, device)
+
+
+def write_minicpmo(folder):
     (folder / "config.json").write_text(json.dumps(CONFIG))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": PLAIN_TEMPLATE}))
     stand_in_tokenizer(CONFIG["vocab_size"]).save(str(folder / "tokenizer.json"))
-    thinker = recorded(lambda weights: MiniCPMO(folder, weights, "bfloat16", CPU))
+    thinker = recorded(lambda weights: load_thinker(folder, weights))
     write_shards(folder, [thinker, talker_tensors(ModelConfig(**CONFIG))])
     write_token2wav(folder, FLOW_YAML, (16, 8), (64, 1), voice_seconds=1)
     soundfile.write(folder / "assets/other.wav", *hum(2.3, 250, 22050))

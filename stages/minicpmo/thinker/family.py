@@ -3,7 +3,6 @@
 import re
 from collections import deque
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,22 +11,29 @@ from pydantic import BaseModel, Field, ValidationError
 from transformers import Qwen3Config
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from omni_runtime.engine.loading.weights import Weights
+from omni_runtime.engine.loading.checkpoint import open_weights
 from omni_runtime.engine.model.decoder import Decoder, DecoderConfig
 from omni_runtime.engine.sequence import Sequence
+from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.errors import first_problem
+from omni_runtime.hub import Repository
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError, Prompt
 
 from ...families.family import Family, Look, MediaItem, ModelInput, stored_eos_token_ids
 from ...families.text_config import decoder_config
-from ..config import ImageConfig, ModelConfig
+from ..config import ImageConfig, ModelConfig, own_files
 from . import hearing
 from .encoders import Encoders
 from .slicing import plan_slicing
 from .speech_span import SpeechSpan
 from .tokenizer import read_tokenizer
 
+_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("config.json", "generation_config.json", "preprocessor_config.json"),
+]
+_PREFIXES = ("llm.", "vpm.", "resampler.", "apm.", "audio_projection_layer.")
 _MAX_SLICES = 64
 _Expansion = tuple[list[int], MediaItem]
 """The tokens that replace a marker, and its item."""
@@ -45,7 +51,8 @@ class MiniCPMO(Family):
     processor_keys = tuple(_Options.model_fields)
     item_keys: ClassVar = {"image": ("max_slice_nums",)}
 
-    def __init__(self, folder: Path, weights: Weights, dtype: str, device: torch.device) -> None:
+    def __init__(self, model: Repository, settings: EngineSettings, device: torch.device) -> None:
+        folder = own_files(model, settings.load_format, _FILES)
         self.markers = {kind: f"(<{kind}>./</{kind}>)" for kind in ("image", "video", "audio")}
         self._config = config = ModelConfig.read(folder / "config.json")
         self._images = ImageConfig.read(folder / "preprocessor_config.json")
@@ -54,15 +61,11 @@ class MiniCPMO(Family):
         self.eos_token_ids = stored_eos_token_ids(folder).union(ends)
         self.text_end_token_ids = frozenset(self.tokenise("<|tts_eos|>"))
         text_config = _text_config(config)
-        self.decoder = Decoder(
-            text_config,
-            weights,
-            weights.choose_dtype(dtype, device, text_config.num_parameters),
-            device,
-            prefix="llm.model.",
-            head=None if config.tie_word_embeddings else "llm.lm_head.weight",
-        )
-        self.encoders = Encoders(config, self._images, weights, self.decoder.dtype, device)
+        weights = open_weights(model, settings.load_format, _PREFIXES, (), settings.quantization)
+        dtype = weights.choose_dtype(settings.dtype, device, text_config.num_parameters)
+        head = None if config.tie_word_embeddings else "llm.lm_head.weight"
+        self.decoder = Decoder(text_config, weights, dtype, device, "llm.model.", head)
+        self.encoders = Encoders(config, self._images, weights, dtype, device)
 
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
         turns = [

@@ -12,7 +12,7 @@ import torch
 from helpers import build_stage, run_stage, tokens_of
 from minicpmo_vectors import FOLDER, SOUNDS, TINY, needs_vectors
 from safetensors.torch import load_file
-from tiny_minicpmo import CONFIG, hum, write_graph, write_shards
+from tiny_minicpmo import CONFIG, hum, load_thinker, write_graph, write_shards
 
 from omni_runtime import ConfigError, SamplingParams
 from omni_runtime.engine.loading.weights import Weights
@@ -21,7 +21,6 @@ from omni_runtime.stage import Prompt, Request
 from omni_stages.minicpmo.config import ImageConfig, ModelConfig
 from omni_stages.minicpmo.talker.model import TalkerModel
 from omni_stages.minicpmo.talker.stage import MiniCPMOTalker
-from omni_stages.minicpmo.thinker.family import MiniCPMO
 from omni_stages.minicpmo.thinker.stage import MiniCPMOThinker
 from omni_stages.minicpmo.token2wav import MiniCPMOToken2Wav, files
 from omni_stages.minicpmo.token2wav.loading import dummy_networks
@@ -42,7 +41,7 @@ class Shapes(Weights):
 
 def shapes_taken(folder):
     thinker, talker, token2wav = Shapes(), Shapes(), Shapes()
-    MiniCPMO(folder, thinker, "bfloat16", META)
+    load_thinker(folder, thinker, META)
     TalkerModel(ModelConfig.read(folder / "config.json"), talker, "bfloat16", META)
     dummy_networks(folder, 10, META, token2wav)
     return thinker.taken, talker.taken, token2wav.taken
