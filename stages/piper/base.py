@@ -2,13 +2,14 @@
 
 import threading
 from abc import abstractmethod
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from omni_runtime.hub import Repository
 from omni_runtime.playback import Playback
@@ -68,7 +69,7 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
                 raise ConfigError(f"two of the voices are called '{files.name}'")
             self.check_voice(files)
         self._default = self.load_half(self._offered[self.voices()[0]])
-        self._others: OrderedDict[str, _Half] = OrderedDict()
+        self._others: LRUCache[str, _Half] = LRUCache(_CACHED_VOICES)
         self._loading = threading.Lock()
 
     @abstractmethod
@@ -89,7 +90,12 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         return list(self._offered)
 
     def _load(self, voice: str) -> _Half:
-        return self.load_half(self._offered.get(voice) or find_voice(voice, self._repository))
+        if voice in self._offered:  # If it fails, that is no fault of the caller's.
+            return self.load_half(self._offered[voice])
+        try:
+            return self.load_half(find_voice(voice, self._repository))
+        except ConfigError as error:
+            raise InputError(str(error)) from error
 
     def prepare(self, request: Request) -> _Half:
         if not isinstance(request.voice, str | None):
@@ -97,16 +103,9 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         if request.voice is None or request.voice in (self.settings.voice, self.voices()[0]):
             return self._default
         with self._loading:
-            try:
-                half = self._others.pop(request.voice, None) or self._load(request.voice)
-            except ConfigError as error:
-                if request.voice in self._offered:  # No fault of the caller's.
-                    raise
-                raise InputError(str(error)) from error
-            self._others[request.voice] = half
-            if len(self._others) > _CACHED_VOICES:
-                self._others.popitem(last=False)
-            return half
+            if request.voice not in self._others:
+                self._others[request.voice] = self._load(request.voice)
+            return self._others[request.voice]
 
     def has_work(self) -> bool:
         return any((s.jobs or s.finish_reason) and not s.held for s in self.speeches.values())

@@ -1,14 +1,16 @@
 """Finds a voice's clip, and keeps what was computed from it."""
 
 import hashlib
+import math
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from omni_runtime.hub import Repository
 from omni_runtime.media import Audio, load_audio
@@ -25,8 +27,6 @@ _NAME = re.compile(r"[\w-]{1,100}")
 _MIN_SECONDS = 0.5
 _SILENT_BELOW = 1e-4
 _CACHED_PROMPTS = 128  # About 100 KB each.
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
 
 
 def voice_names(default: str, model: str | None) -> list[str]:
@@ -77,8 +77,11 @@ class Voices:
     ) -> None:
         self._analyse, self._flow = analyse, flow
         self._max_seconds, self._max_bytes = max_seconds, max_bytes
-        self._prompts: OrderedDict[tuple[bytes, int, str], VoicePrompt] = OrderedDict()
-        self._primed: OrderedDict[VoicePrompt, FlowState] = OrderedDict()
+        self._prompts: LRUCache[tuple[bytes, int, str], VoicePrompt] = LRUCache(_CACHED_PROMPTS)
+        # No limit of its own: `_prime` makes room before the memory is taken.
+        self._primed: LRUCache[VoicePrompt, FlowState] = LRUCache(
+            math.inf, lambda state: state.solver.cache.nbytes
+        )
         self._lock, self._analysing, self._priming = (threading.Lock() for _ in range(3))
 
     def prompt(self, clip: Audio, cache_salt: str) -> VoicePrompt:
@@ -91,39 +94,24 @@ class Voices:
         if np.abs(samples).max() < _SILENT_BELOW:
             raise InputError(f"the clip's first {len(samples) / rate:.1f} s are silent")
         key = hashlib.blake2b(samples.tobytes()).digest(), rate, cache_salt
-        if prompt := self._recent(self._prompts, key):  # Without waiting for another's analysis.
-            return prompt
-        with self._analysing:
-            prompt = self._recent(self._prompts, key) or self._analyse(Audio(samples, rate))
-            with self._lock:
-                self._prompts[key] = prompt
-                if len(self._prompts) > _CACHED_PROMPTS:
-                    self._prompts.popitem(last=False)
-            return prompt
+        analyse = partial(self._analyse, Audio(samples, rate))
+        return self._cached(self._prompts, key, analyse, self._analysing)
 
     def primed(self, prompt: VoicePrompt) -> FlowState:
-        if state := self._recent(self._primed, prompt):
-            return state
-        with self._priming:
-            if state := self._recent(self._primed, prompt):
-                return state
-            self._make_room(self._flow.cache_bytes(len(prompt.mel)))
-            # One noise for all, as requests with any seed share the result.
-            state = self._flow.prime(prompt, Noise(0, prompt.mel.device).for_flow(len(prompt.mel)))
-            with self._lock:
-                self._primed[prompt] = state
-            return state
+        return self._cached(self._primed, prompt, partial(self._prime, prompt), self._priming)
 
-    def _recent(self, cache: OrderedDict[_Key, _Value], key: _Key) -> _Value | None:
+    def _prime(self, prompt: VoicePrompt) -> FlowState:
+        room = self._max_bytes - self._flow.cache_bytes(len(prompt.mel))
+        with self._lock:
+            while self._primed and self._primed.currsize > room:
+                self._primed.popitem()
+        # One noise for all, as requests with any seed share the result.
+        return self._flow.prime(prompt, Noise(0, prompt.mel.device).for_flow(len(prompt.mel)))
+
+    def _cached(self, cache: Any, key: Any, make: Callable[[], Any], turn: threading.Lock) -> Any:
+        """Misses take turns, and look again once it is theirs. A hit waits for none of them."""
         with self._lock:
             if key in cache:
-                cache.move_to_end(key)
-            return cache.get(key)
-
-    def _make_room(self, needed: int) -> None:
-        with self._lock:
-            while self._primed and needed + self._held_bytes() > self._max_bytes:
-                self._primed.popitem(last=False)
-
-    def _held_bytes(self) -> int:
-        return sum(state.solver.cache.nbytes for state in self._primed.values())
+                return cache[key]
+        with turn:
+            return cached(cache, lambda: key, self._lock)(make)()
