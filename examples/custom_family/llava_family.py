@@ -26,9 +26,7 @@ class Llava(TransformersFamily):
     def load_model(self) -> None:
         config = self.config
         self.use_markers(image=config.image_token_id)
-        self.load_decoder(
-            decoder_config(config.text_config), "model.language_model.", config.tie_word_embeddings
-        )
+        self.load_decoder(decoder_config(config.text_config), config.tie_word_embeddings)
         self.encoder = self.load_encoder(LlavaModel, config)
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:

@@ -1,7 +1,7 @@
 """What the thinker needs to know of one family of models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -36,17 +36,18 @@ class Rendered(Prompt):
     """Its text came from the chat template."""
 
 
+@dataclass(eq=False)
 class MediaItem:
     """An image, clip or video, ready for its encoder. Its pixels are still in 8 bits."""
 
-    def __init__(
-        self, text: str, num_rows: int, pending: Collection[Callable[[], torch.Tensor]]
-    ) -> None:
-        self.text = text
-        """What replaces its marker, with `num_rows` placeholder tokens."""
-        self.num_rows, self.num_pieces = num_rows, len(pending)
-        self.pending = list(pending)
-        """Each encodes one piece, such as a tile, to the rows of its next placeholders."""
+    text: str
+    """What replaces its marker, with `num_rows` placeholder tokens."""
+    num_rows: int
+    pending: list[Callable[[], torch.Tensor]]
+    """Each encodes one piece, such as a tile, to the rows of its next placeholders."""
+
+    def __post_init__(self) -> None:
+        self.num_pieces = len(self.pending)
 
 
 @dataclass(frozen=True)
@@ -193,13 +194,3 @@ def find_family(class_path: str | None, model: Repository) -> type[Family]:
             f"{', '.join(sorted(_FAMILIES))}. For another, set 'family: module:Class' on the stage"
         )
     return import_class(f"omni_stages.{_FAMILIES[model_type]}", Family)
-
-
-def quieten_transformers() -> None:
-    """Its notices about configs, and its loading bars, are nothing that a user can act on."""
-    from transformers.utils import logging
-
-    logging.set_verbosity_error()
-    logging.set_tqdm_hook(
-        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
-    )

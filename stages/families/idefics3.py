@@ -29,9 +29,8 @@ class Idefics3(TransformersFamily):
     def load_model(self) -> None:
         config = self.config
         self.use_markers(image=config.image_token_id)
-        self.load_decoder(
-            decoder_config(config.text_config), "model.text_model.", config.tie_word_embeddings
-        )
+        text_config = decoder_config(config.text_config)
+        self.load_decoder(text_config, config.tie_word_embeddings, "model.text_model.")
         self._encoder = self.load_encoder(self.model_class, config, without="text_model")
 
     def check_options(self, options: dict[str, Any]) -> None:
@@ -55,18 +54,19 @@ class Idefics3(TransformersFamily):
         processor = self.processor.image_processor
         options = {"low": {"do_image_splitting": False}, "high": {}}.get(detail, options)
         options = {key: value for key, value in options.items() if value not in (None, {})}
-        splits = options.get("do_image_splitting")
         tile = processor.max_image_size["longest_edge"]
-        edge = (options.get("size") or processor.size).get("longest_edge")
-        if splits is None and not (edge and processor.do_image_splitting):
-            splits = processor.do_image_splitting
-        chosen = [options | {"do_image_splitting": splits not in (None, False, "auto")}]
-        if edge and splits in (None, "auto"):
-            needed = min(edge, math.ceil(legible_edge(pixels, tile, edge))) if splits else edge
-            chosen += [
-                {"do_image_splitting": True, "size": {"longest_edge": min(side + tile, edge)}}
-                for side in range(tile, needed, tile)
-            ]
+        edge = (options.get("size") or processor.size).get("longest_edge") or 0
+        must_split, closest_edge = False, 0  # Tiles are added up to that edge, as room allows.
+        if options.get("do_image_splitting") == "auto":
+            closest_edge = edge and min(edge, math.ceil(legible_edge(pixels, tile, edge)))
+        elif "do_image_splitting" in options or not edge:
+            must_split = bool(options.get("do_image_splitting", processor.do_image_splitting))
+        elif processor.do_image_splitting:
+            closest_edge = edge
+        chosen = [options | {"do_image_splitting": must_split}] + [
+            {"do_image_splitting": True, "size": {"longest_edge": min(side + tile, edge)}}
+            for side in range(tile, closest_edge, tile)
+        ]
         return [Look(each, self._num_tokens(pixels, each) if edge else 0) for each in chosen]
 
     def _num_tokens(self, pixels: np.ndarray, options: dict[str, Any]) -> int:
@@ -80,14 +80,10 @@ class Idefics3(TransformersFamily):
         return len(self.tokenise(self.processor.replace_image_token(grid, 0)))
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
-        processor = self.processor.image_processor
+        processor, images = self.processor.image_processor, [[channels_first(content)]]
+        keywords = IN_EIGHT_BITS | {"do_pad": False, "return_row_col_info": True} | options
         try:
-            inputs = processor(
-                [[channels_first(content)]],
-                return_row_col_info=True,
-                do_pad=False,
-                **IN_EIGHT_BITS | options,
-            )
+            inputs = processor(images, **keywords)
         except Exception as error:  # Its checks raise several unrelated types.
             raise InputError(f"cannot prepare it with {options}: {error}") from error
         return self.tiled(processor, inputs, self.processor.replace_image_token(inputs, 0))
@@ -95,13 +91,10 @@ class Idefics3(TransformersFamily):
     def tiled(self, processor: Any, inputs: Any, text: str) -> MediaItem:
         """Equal tiles, such as a page's blank ones or a still video's frames, are encoded once."""
         encoders: dict[bytes, Callable[[], torch.Tensor]] = {}
-        pieces = [
-            encoders.setdefault(
-                hashlib.sha256(tile.permute(1, 2, 0).contiguous().numpy()).digest(),
-                cache(partial(self._encode, processor, tile)),
-            )
-            for tile in inputs["pixel_values"][0]
-        ]
+        pieces = []
+        for tile in inputs["pixel_values"][0]:
+            key = hashlib.sha256(tile.permute(1, 2, 0).contiguous().numpy()).digest()
+            pieces.append(encoders.setdefault(key, cache(partial(self._encode, processor, tile))))
         return MediaItem(text, text.count(self.markers["image"]), pieces)
 
     def _encode(self, processor: Any, tile: torch.Tensor) -> torch.Tensor:

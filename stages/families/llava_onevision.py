@@ -30,9 +30,7 @@ class LlavaOneVision(TransformersFamily):
     def load_model(self) -> None:
         config = self.config
         self.use_markers(image=config.image_token_id, video=config.video_token_id)
-        self.load_decoder(
-            decoder_config(config.text_config), "model.language_model.", config.tie_word_embeddings
-        )
+        self.load_decoder(decoder_config(config.text_config), config.tie_word_embeddings)
         self._encoder = self.load_encoder(LlavaOnevisionModel, config)
 
     def item_options(self, kind: str, prompt: Prompt) -> dict[str, Any]:
@@ -58,11 +56,9 @@ class LlavaOneVision(TransformersFamily):
             encoded[index:] = [self._tile(tiles[index])]
             if len(encoded) < len(tiles):
                 return encoded[0][:0]
+            newline, aspect = self._encoder.image_newline, self.config.vision_aspect_ratio
             (packed,), _ = self._encoder.pack_image_features(
-                [torch.stack(encoded)],
-                inputs["image_sizes"],
-                self._encoder.image_newline,
-                self.config.vision_aspect_ratio,
+                [torch.stack(encoded)], inputs["image_sizes"], newline, aspect
             )
             return packed
 
@@ -85,10 +81,8 @@ class LlavaOneVision(TransformersFamily):
             rows = self._encoder.get_video_features(pixels).pooler_output[0]
             return rows if is_last else rows[:-1]  # Only the whole video ends with a newline row.
 
-        frames, text = (
-            inputs["pixel_values_videos"][0],
-            self.processor.replace_video_token(inputs, 0),
-        )
+        frames = inputs["pixel_values_videos"][0]
+        text = self.processor.replace_video_token(inputs, 0)
         pieces = [partial(encode, frame, i == len(frames)) for i, frame in enumerate(frames, 1)]
         return MediaItem(text, text.count(self.markers["video"]), pieces)
 

@@ -1,6 +1,6 @@
 """Llama 3.2 Vision: an image takes one token, and some layers attend to its encoder's states."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from .transformers_family import TransformersFamily, text_of
 _INPUT_ONLY_TOKENS = 8  # The image's is among them.
 
 
+@dataclass(eq=False)
 class _Tiles(MediaItem):
     num_tiles: int
     """The encoder pads them to the most that an image can have."""
@@ -36,55 +37,41 @@ class Mllama(TransformersFamily):
     def load_model(self) -> None:
         config = self.config
         self.use_markers(image=config.image_token_id)
-        text_config = replace(
-            decoder_config(config.text_config), input_only_tokens=_INPUT_ONLY_TOKENS
-        )
-        self.load_decoder(text_config, "model.language_model.", tied=False)
+        text_config = decoder_config(config.text_config)
+        self.load_decoder(replace(text_config, input_only_tokens=_INPUT_ONLY_TOKENS), tied=False)
         self._encoder = self.load_encoder(MllamaModel, config)
 
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
         """The published template would print a system message's list of parts as it is."""
-
-        def is_plain_system(message: dict[str, Any]) -> bool:
-            return message["role"] == "system" and all(
-                "text" in part for part in message["content"]
-            )
-
-        return self.apply_template([text_of(m) if is_plain_system(m) else m for m in messages])
+        return self.apply_template([text_of(m) if _is_plain_system(m) else m for m in messages])
 
     def looks(self, pixels: np.ndarray, options: dict[str, Any], detail: str) -> list[Look]:
         return [Look({"one_tile": detail == "low"})]
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
+        processor = self.processor.image_processor
         if options["one_tile"]:  # The processor takes the fewest tiles that hold the image.
             image = Image.fromarray(content)
-            image.thumbnail((self.processor.image_processor.size["height"],) * 2)
+            image.thumbnail((processor.size["height"],) * 2)
             content = np.asarray(image)
-        inputs = self.processor.image_processor(
-            [[channels_first(content)]], return_tensors="pt", **IN_EIGHT_BITS
-        )
+        inputs = processor([[channels_first(content)]], return_tensors="pt", **IN_EIGHT_BITS)
         num_tiles = inputs["num_tiles"][0][0]
         tiles = inputs["pixel_values"][0, 0, :num_tiles].to(torch.uint8)
         shape = {key: inputs[key] for key in ("aspect_ratio_ids", "aspect_ratio_mask")}
-        item = _Tiles(self.markers["image"], 1, [partial(self._encode, tiles, shape)])
-        item.num_tiles = num_tiles
-        return item
+        return _Tiles(self.markers["image"], 1, [partial(self._encode, tiles, shape)], num_tiles)
 
     def _encode(self, tiles: torch.Tensor, shape: dict[str, torch.Tensor]) -> torch.Tensor:
         pixels = self.for_encoder(self.processor.image_processor, tiles)
-        padding = pixels.new_zeros(
-            shape["aspect_ratio_mask"].shape[2] - len(tiles), *tiles.shape[1:]
-        )
+        most_tiles = shape["aspect_ratio_mask"].shape[2]
+        padding = pixels.new_zeros(most_tiles - len(tiles), *tiles.shape[1:])
         shape = {key: value.to(pixels.device) for key, value in shape.items()}
         states = self._encoder.vision_model(torch.cat([pixels, padding])[None, None], **shape)
         return self._encoder.multi_modal_projector(states.last_hidden_state).flatten(0, -2)
 
     def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
         if prompt.text is not None:
-            text = build_string_from_input(
-                prompt.text, self.processor.bos_token, self.markers["image"]
-            )
-            prompt = replace(prompt, text=text)
+            start, marker = self.processor.bos_token, self.markers["image"]
+            prompt = replace(prompt, text=build_string_from_input(prompt.text, start, marker))
         return super().assemble(prompt, items)
 
     def attach(
@@ -109,3 +96,7 @@ class Mllama(TransformersFamily):
                 if a <= start and not 0 <= b <= start
             ]
             sequence.cross_spans.append(CrossSpan(start, visible))
+
+
+def _is_plain_system(message: dict[str, Any]) -> bool:
+    return message["role"] == "system" and all("text" in part for part in message["content"])

@@ -1,18 +1,42 @@
-"""transformers' modules and processors, as the families use them."""
+"""transformers' configs, modules and processors, as the families use them."""
 
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from omni_runtime.engine.loading.weights import Weights
+from omni_runtime.stage import ConfigError
+
+from .text_config import refuse_quantised
 
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 IN_EIGHT_BITS = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
 """Keeps a processor from its last step, which `normalised` then takes for one piece at a time."""
+
+
+def quieten_transformers() -> None:
+    """Its notices about configs, and its loading bars, are nothing that a user can act on."""
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+
+
+def read_config(folder: Path) -> Any:
+    from transformers import AutoConfig
+
+    quieten_transformers()
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Its validators raise several unrelated types.
+        raise ConfigError(f"cannot read {folder / 'config.json'}: {error}") from error
+    refuse_quantised(config)
+    return config
 
 
 def load_module(
@@ -38,11 +62,10 @@ def load_module(
 def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
     """Tables that are in no checkpoint come from the model's initialiser, as in transformers."""
     owner = module if hasattr(module, "_init_weights") else owner
-    names = [
-        name for name in module._non_persistent_buffers_set if module._buffers[name] is not None
-    ]
+    buffers = module._buffers
+    names = [name for name in module._non_persistent_buffers_set if buffers[name] is not None]
     for name in names:
-        module._buffers[name] = torch.empty_like(module._buffers[name], device=device)
+        buffers[name] = torch.empty_like(buffers[name], device=device)
     if names:
         owner._init_weights(module)
     for child in module.children():

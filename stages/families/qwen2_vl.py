@@ -1,6 +1,7 @@
 """Qwen2-VL and Qwen2.5-VL: images of any size, with positions in time, height and width."""
 
-from collections.abc import Callable, Collection
+import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -30,15 +31,12 @@ QWEN_RENAMES = (
 )
 
 
+@dataclass(eq=False)
 class PositionedItem(MediaItem):
-    def __init__(
-        self, text: str, positions: torch.Tensor, pending: Collection[Callable[[], torch.Tensor]]
-    ) -> None:
-        super().__init__(text, len(positions), pending)
-        self.positions = positions
-        """`[rows, 3]`, counted from the item's start."""
-        self.is_wrapped = False
-        """It begins and ends with a token that shares the position of its neighbour outside."""
+    positions: torch.Tensor
+    """`[rows, 3]`, counted from the item's start."""
+    is_wrapped: bool = False
+    """It begins and ends with a token that shares the position of its neighbour outside."""
 
 
 class Qwen2VL(TransformersFamily):
@@ -49,9 +47,7 @@ class Qwen2VL(TransformersFamily):
     def load_model(self) -> None:
         config = self.config
         self.use_markers(image=config.image_token_id, video=config.video_token_id)
-        self.load_decoder(
-            with_three_axes(config.text_config), "model.language_model.", config.tie_word_embeddings
-        )
+        self.load_decoder(with_three_axes(config.text_config), config.tie_word_embeddings)
         self.encoder = self.load_encoder(AutoModel._model_mapping[type(config)], config)
 
     def positions_per_second(self) -> float | None:
@@ -65,9 +61,8 @@ class Qwen2VL(TransformersFamily):
     def check_options(self, options: dict[str, Any]) -> None:
         super().check_options(options)
         bounds = [options[key] for key in self.processor_keys if key in options]
-        if not all(isinstance(n, int | float) and 1 <= n < 1e9 for n in bounds) or bounds != sorted(
-            bounds
-        ):
+        are_counts = all(isinstance(n, int | float) and 1 <= n < 1e9 for n in bounds)
+        if not are_counts or bounds != sorted(bounds):
             raise InputError(
                 f"mm_processor_kwargs: min_pixels and max_pixels must be numbers of pixels, the "
                 f"first no larger than the second, not {bounds}"
@@ -78,13 +73,20 @@ class Qwen2VL(TransformersFamily):
         if detail == "high":
             own = self.processor.image_processor.size["longest_edge"]
             chosen.append(options | {"max_pixels": own})
-        sizes = [self._size("image", pixels.shape[:2], each) for each in chosen]
-        looks = [Look(each, rows) for each, (_, rows) in zip(chosen, sizes, strict=True)]
+        looks = [Look(each, self._size("image", pixels.shape[:2], each)[1]) for each in chosen]
         return looks if looks[-1].num_tokens > looks[0].num_tokens else looks[:1]
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> PositionedItem:
         processor = getattr(self.processor, f"{kind}_processor")
-        frames = self._resized(kind, content.frames if kind == "video" else content[None], options)
+        frames = channels_first(content.frames if kind == "video" else content[None])
+        size, num_rows = self._size(kind, frames.shape[2:], options)
+        num_rows *= math.ceil(len(frames) / processor.temporal_patch_size)
+        if num_rows >= self.decoder.config.context_length:  # Before it takes the memory.
+            raise InputError(
+                f"at {size.width}x{size.height} it takes {num_rows} tokens, more than the model's "
+                "context"
+            )
+        frames = TorchvisionBackend.resize(processor, frames, size, processor.resample)
         # The encoder takes frames in pairs, and each pair attends only to itself.
         groups = frames.split(processor.temporal_patch_size)
         stride = self._group_stride(content, processor) if kind == "video" else 1
@@ -93,7 +95,7 @@ class Qwen2VL(TransformersFamily):
         rows, columns = (torch.arange(side // cell) for side in frames.shape[2:])
         positions = torch.cartesian_prod(times, rows, columns)
         pieces = [partial(self._encode, processor, group) for group in groups]
-        return PositionedItem(self.markers[kind] * len(positions), positions, pieces)
+        return PositionedItem(self.markers[kind] * num_rows, num_rows, pieces, positions)
 
     def _group_stride(self, video: Video, processor: Any) -> float:
         if (rate := self.positions_per_second()) is None:
@@ -104,10 +106,8 @@ class Qwen2VL(TransformersFamily):
         self, kind: str, shape: tuple[int, ...], options: dict[str, Any]
     ) -> tuple[SizeDict, int]:
         """What a frame of this height and width is resized to, and its rows."""
-        processor, (least, most) = (
-            getattr(self.processor, f"{kind}_processor"),
-            self.usual_pixels(kind),
-        )
+        processor = getattr(self.processor, f"{kind}_processor")
+        least, most = self.usual_pixels(kind)
         most = options.get("max_pixels", max(most, options.get("min_pixels", 0)))
         least = min(options.get("min_pixels", least), most)
         # A thinner image, which the model's processor refuses, is stretched.
@@ -116,19 +116,6 @@ class Qwen2VL(TransformersFamily):
         cell = processor.patch_size * processor.merge_size
         height, width = smart_resize(height, width, cell, least, most)
         return SizeDict(height=height, width=width), height * width // cell**2
-
-    def _resized(self, kind: str, frames: np.ndarray, options: dict[str, Any]) -> torch.Tensor:
-        processor = getattr(self.processor, f"{kind}_processor")
-        size, rows = self._size(kind, frames.shape[1:3], options)
-        rows *= -(-len(frames) // processor.temporal_patch_size)
-        if rows >= self.decoder.config.context_length:  # Before it takes the memory.
-            raise InputError(
-                f"at {size.width}x{size.height} it takes {rows} tokens, more than the model's "
-                "context"
-            )
-        return TorchvisionBackend.resize(
-            processor, channels_first(frames), size, processor.resample
-        )
 
     def _encode(self, processor: Any, frames: torch.Tensor) -> torch.Tensor:
         patches, *grid = self.processor.video_processor.patchify(

@@ -10,6 +10,8 @@ from .family import MediaItem
 from .idefics3 import Idefics3
 from .modules import IN_EIGHT_BITS, channels_first
 
+_EACH_FRAME = IN_EIGHT_BITS | {"do_sample_frames": False, "do_pad": False, "return_metadata": True}
+
 
 class SmolVLM(Idefics3):
     model_class: ClassVar[Any] = SmolVLMModel
@@ -28,14 +30,7 @@ class SmolVLM(Idefics3):
         processor = self.processor.video_processor
         # One by one, as it first enlarges each frame to 2,048 pixels.
         frames = [
-            processor(
-                [channels_first(frame[None])],
-                video_metadata=[metadata],
-                do_sample_frames=False,
-                return_metadata=True,
-                do_pad=False,
-                **IN_EIGHT_BITS,
-            )
+            processor([channels_first(frame[None])], video_metadata=[metadata], **_EACH_FRAME)
             for frame in content.frames
         ]
         inputs = frames[0]

@@ -15,7 +15,7 @@ class TextModel(TransformersFamily):
     processor_keys = ("enable_thinking",)
 
     def load_model(self) -> None:
-        self.load_decoder(decoder_config(self.config), "model.", self.config.tie_word_embeddings)
+        self.load_decoder(decoder_config(self.config), self.config.tie_word_embeddings, "model.")
 
     def read_processor(self, folder: Path) -> Any:
         from transformers import AutoTokenizer

@@ -60,12 +60,10 @@ def decoder_config(config: Any, like: str | None = None) -> DecoderConfig:
 def with_three_axes(config: Any) -> DecoderConfig:
     """For multimodal RoPE, whose frequencies are dealt out to time, height and width."""
     plain = decoder_config(config)
-    sections = tuple(config.rope_parameters.get("mrope_section", (16, 24, 24)))
+    sections = list(config.rope_parameters.get("mrope_section", (16, 24, 24)))
     if 2 * sum(sections) != plain.head_dim or config.rope_parameters.get("mrope_interleaved"):
-        raise ConfigError(
-            f"mrope_section {list(sections)} must split half of a head, in one run each"
-        )
-    return replace(plain, rope_sections=sections)
+        raise ConfigError(f"mrope_section {sections} must split half of a head, in one run each")
+    return replace(plain, rope_sections=tuple(sections))
 
 
 def refuse_quantised(config: Any) -> None:

@@ -16,32 +16,13 @@ from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.hub import Repository
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
-from .family import (
-    Family,
-    MediaItem,
-    ModelInput,
-    Rendered,
-    quieten_transformers,
-    stored_eos_token_ids,
-)
-from .modules import load_module, normalised
-from .text_config import refuse_quantised
+from .family import Family, MediaItem, ModelInput, Rendered, stored_eos_token_ids
+from .modules import load_module, normalised, read_config
 
 _CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_DECODER = "model.language_model."
 _HELLO = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
 _OPENING_TOKENS = 2  # Such as "Assistant" and ":".
-
-
-def read_config(folder: Path) -> Any:
-    from transformers import AutoConfig
-
-    quieten_transformers()
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Its validators raise several unrelated types.
-        raise ConfigError(f"cannot read {folder / 'config.json'}: {error}") from error
-    refuse_quantised(config)
-    return config
 
 
 class TransformersFamily(Family):
@@ -103,8 +84,8 @@ class TransformersFamily(Family):
         if not all(self.markers.values()):
             raise ConfigError(f"the tokenizer lacks one of the config's tokens {placeholder_ids}")
 
-    def load_decoder(self, config: DecoderConfig, prefix: str, tied: bool) -> None:
-        """`prefix` begins its tensors' names. If `tied`, the embeddings may serve as its head."""
+    def load_decoder(self, config: DecoderConfig, tied: bool, prefix: str = _DECODER) -> None:
+        """If `tied`, the embeddings may serve as its head. `prefix` begins its tensors' names."""
         weights, head = self._weights, "lm_head.weight"
         dtype = weights.choose_dtype(self._dtype_setting, self._device, config.num_parameters)
         # As in transformers, a head that is stored is used, whatever the config says.
@@ -113,10 +94,8 @@ class TransformersFamily(Family):
 
     def load_encoder(self, model_class: Any, config: Any, without: str = "language_model") -> Any:
         """One of transformers' base models, less its decoder. Load the decoder first."""
-        dtype = self.decoder.dtype
-        return load_module(
-            model_class, config, self._weights, "model.", dtype, self._device, without
-        )
+        weights, dtype = self._weights, self.decoder.dtype
+        return load_module(model_class, config, weights, "model.", dtype, self._device, without)
 
     def for_encoder(self, processor: Any, pixels: torch.Tensor) -> torch.Tensor:
         return normalised(processor, pixels.to(self._device)).to(self.decoder.dtype)
@@ -127,24 +106,19 @@ class TransformersFamily(Family):
     def apply_template(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         if not self.processor.chat_template:
             raise InputError("this checkpoint has no chat template; pass 'prompt' text")
+        turns = [_with_parts_apart(message) for message in messages]
         try:
             return self.processor.apply_chat_template(
-                [_with_parts_apart(message) for message in messages],
-                add_generation_prompt=True,
-                tokenize=False,
-                **variables,
+                turns, add_generation_prompt=True, tokenize=False, **variables
             )
         except jinja2.TemplateError as error:
-            raise InputError(
-                f"the model's chat template refuses these messages: {error}"
-            ) from error
+            problem = f"the model's chat template refuses these messages: {error}"
+            raise InputError(problem) from error
 
     def adds_special_tokens(self, prompt: Prompt) -> bool:
         """As transformers' processors do: unless a template has written the first one itself."""
-        start = self._tokens.bos_token
-        return not (
-            isinstance(prompt, Rendered) and start and (prompt.text or "").startswith(start)
-        )
+        start, text = self._tokens.bos_token, prompt.text or ""
+        return not (isinstance(prompt, Rendered) and start and text.startswith(start))
 
     def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
         if prompt.text is not None:

@@ -36,9 +36,7 @@ class QwenOmni(Qwen2VL):
         self.use_markers(
             image=config.image_token_id, video=config.video_token_id, audio=config.audio_token_id
         )
-        self.load_decoder(
-            with_three_axes(config.text_config), "model.language_model.", config.tie_word_embeddings
-        )
+        self.load_decoder(with_three_axes(config.text_config), config.tie_word_embeddings)
         self.encoder = self.load_encoder(Qwen2_5OmniThinkerModel, config)
         speakers = read_speakers(self.folder) if (self.folder / SPEAKERS_FILE).exists() else {}
         talker = self.config.talker_config
@@ -71,31 +69,27 @@ class QwenOmni(Qwen2VL):
 
     def _audio(self, clip: Audio) -> PositionedItem:
         extractor = self.processor.feature_extractor
-        seconds = len(clip.samples) / clip.sample_rate
+        rate, seconds = extractor.sampling_rate, len(clip.samples) / clip.sample_rate
         context = self._thinker.text_config.max_position_embeddings
-        num_rows = int(seconds * extractor.sampling_rate) // (4 * extractor.hop_length)
+        num_rows = int(seconds * rate) // (4 * extractor.hop_length)
         if num_rows > context:  # The spectrogram of hours of sound would take gigabytes.
             raise InputError(f"it takes {num_rows} tokens, more than a context of {context}")
-        samples = clip.resampled(extractor.sampling_rate)
+        samples = clip.resampled(rate)
         num_frames = -(-len(samples) // extractor.hop_length)
         # The processor pads to a fixed length, of which only the first zeros reach a real frame.
         padded = np.pad(samples, (0, 2 * extractor.n_fft))
         features = extractor(
-            padded,
-            sampling_rate=extractor.sampling_rate,
-            padding="longest",
-            truncation=False,
-            return_tensors="pt",
+            padded, sampling_rate=rate, padding="longest", truncation=False, return_tensors="pt"
         )
         # Each window attends only to itself.
         piece_frames = _WINDOWS_PER_PIECE * 2 * self._thinker.audio_config.n_window
         mels = features["input_features"][0, :, :num_frames].split(piece_frames, 1)
-        counts = [(mel.shape[1] + 1) // 4 for mel in mels]
         pieces = [
-            partial(self._hear, mel) for mel, count in zip(mels, counts, strict=True) if count
-        ]
-        positions = torch.arange(sum(counts))[:, None].expand(-1, 3)
-        return PositionedItem(self.markers["audio"] * len(positions), positions, pieces)
+            partial(self._hear, mel) for mel in mels if mel.shape[1] >= 3
+        ]  # Else it has no row.
+        num_rows = sum((mel.shape[1] + 1) // 4 for mel in mels)
+        positions = torch.arange(num_rows)[:, None].expand(-1, 3)
+        return PositionedItem(self.markers["audio"] * num_rows, num_rows, pieces, positions)
 
     def _hear(self, mel: torch.Tensor) -> torch.Tensor:
         mel = mel.to(self.decoder.device, self.decoder.dtype)
@@ -112,13 +106,10 @@ class QwenOmni(Qwen2VL):
 
         pairs = zip_longest(runs("video", seen), runs("audio", heard), fillvalue="")
         text = "".join(run for pair in pairs for run in pair)
-        item = PositionedItem(
-            self.processor.audio_bos_token + text + self.processor.audio_eos_token,
-            torch.cat([seen.positions, heard.positions]),
-            seen.pending + heard.pending,
-        )
-        item.is_wrapped = True
-        return item
+        text = self.processor.audio_bos_token + text + self.processor.audio_eos_token
+        positions = torch.cat([seen.positions, heard.positions])
+        pieces = seen.pending + heard.pending
+        return PositionedItem(text, len(positions), pieces, positions, is_wrapped=True)
 
     def hand_over(self, sequence: Sequence) -> RowHandOver:
         return RowHandOver(sequence, self.decoder, self._cue_ids)

@@ -51,8 +51,8 @@ class QwenOmniTalker(EngineStage[_Speech]):
     Settings = TalkerSettings
 
     def __init__(self, settings: TalkerSettings, context: StageContext) -> None:
+        from ..families.modules import read_config
         from ..families.text_config import with_three_axes
-        from ..families.transformers_family import read_config
 
         (model, folder), device = speech_files(context), torch.device(context.device)
         self._speakers, whole = Speakers(folder, settings.voice), read_config(folder)

@@ -20,8 +20,7 @@ from omni_runtime.stage import (
     derive_seed,
 )
 
-from ..families.modules import load_module
-from ..families.transformers_family import read_config
+from ..families.modules import load_module, read_config
 from .speakers import Speaker, Speakers, speech_files
 
 _GUIDANCE = 0.5

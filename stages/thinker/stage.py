@@ -21,7 +21,8 @@ from omni_runtime.stage import (
 )
 
 from ..engine_stage import EngineStage
-from ..families.family import Family, find_family, quieten_transformers
+from ..families.family import Family, find_family
+from ..families.modules import quieten_transformers
 from ..whisper.transcriber import DEFAULT_MODEL, Transcriber
 from .intake import Intake
 from .media_cache import MediaCache

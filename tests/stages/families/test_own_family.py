@@ -26,7 +26,7 @@ transformers.AutoConfig.register("homegrown", HomegrownConfig)
 
 class Homegrown(TextModel):
     def load_model(self):
-        self.load_decoder(decoder_config(self.config, like="llama"), "model.", tied=False)
+        self.load_decoder(decoder_config(self.config, like="llama"), tied=False, prefix="model.")
 """
 
 
