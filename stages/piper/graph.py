@@ -1,7 +1,7 @@
 """Cuts a voice's ONNX graph in two, at the input of its HiFi-GAN decoder."""
 
 import math
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,14 +11,40 @@ from onnx import TensorProto, helper, numpy_helper
 
 from omni_runtime.stage import ConfigError
 
+from .voices import VoiceFiles
+
 # In the graph's order: the size of the second follows from the first.
 _NOISES = ("duration_noise", "latent_noise")
+
+
+class GraphWriter:
+    """Collects the nodes that are to replace a graph's own."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self.graph = graph
+        self.nodes: list[onnx.NodeProto] = []
+
+    def add(self, op: str, inputs: list[Any], output: str = "", **options: Any) -> str:
+        """An input is a tensor's name or an array. Returns the output's name."""
+        output, names = output or f"added/{len(self.nodes)}", list(inputs)
+        for index, value in enumerate(inputs):
+            if not isinstance(value, str):
+                names[index] = f"{output}/{index}"
+                self.graph.initializer.append(numpy_helper.from_array(value, names[index]))
+        self.nodes.append(helper.make_node(op, names, [output], **options))
+        return output
+
+    def finish(self) -> None:
+        copy = onnx.GraphProto(node=self.nodes)
+        del self.graph.node[:]
+        self.graph.node.extend(copy.node)
 
 
 class VoiceGraph:
     """Its parts are found by their place, as exports by torch before 1.13 only number the nodes."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, files: VoiceFiles) -> None:
+        path = files.graph
         try:
             self._model = onnx.load(path, load_external_data=False)
         except DecodeError as error:
@@ -30,32 +56,28 @@ class VoiceGraph:
         if sum(node.op_type == "RandomNormalLike" for node in graph.node) != len(_NOISES):
             raise ConfigError(f"{path} is not a Piper voice: it does not draw noise twice")
         self._latent, self.channels = start.input[0], shapes[start.input[1]][1]
-        self.has_speakers = any(value.name == "sid" for value in graph.input)
-        graph.value_info.append(
-            helper.make_tensor_value_info(
-                self._latent, TensorProto.FLOAT, [1, self.channels, "frames"]
-            )
-        )
+        graph.value_info.append(_floats(self._latent, [1, self.channels, "frames"]))
+        if any(value.name == "sid" for value in graph.input):  # It has several speakers.
+            speaker = np.array([files.config.get("default_speaker_id", 0)], np.int64)
+            graph.initializer.append(numpy_helper.from_array(speaker, "sid"))
 
     def talker(self) -> onnx.ModelProto:
         """Phoneme ids to latent frames. `duration_noise` and `latent_noise` are new inputs."""
-        inputs = [value.name for value in self._model.graph.input]
+        inputs = [value.name for value in self._model.graph.input if value.name != "sid"]
         model = onnx.utils.Extractor(self._model).extract_model(inputs, [self._latent])
-        nodes, noises = [], iter(_NOISES)
+        writer, noises = GraphWriter(model.graph), iter(_NOISES)
         for node in model.graph.node:
             if node.op_type == "RandomNormalLike":
-                nodes += _noise_from_input(model.graph, node, next(noises))
+                _noise_from_input(writer, node, next(noises))
             else:
-                nodes.append(node)
-        replace_nodes(model.graph, nodes)
+                writer.nodes.append(node)
+        writer.finish()
         return model
 
     def vocoder(self) -> onnx.ModelProto:
-        """Latent frames, the first input, to samples."""
-        inputs = [self._latent, "sid"] if self.has_speakers else [self._latent]
-        return onnx.utils.Extractor(self._model).extract_model(
-            inputs, [self._model.graph.output[0].name]
-        )
+        """Latent frames to samples."""
+        samples = self._model.graph.output[0].name
+        return onnx.utils.Extractor(self._model).extract_model([self._latent], [samples])
 
     def decoder_geometry(self) -> tuple[int, int]:
         """Samples per frame, and how many frames to each side a sample depends on."""
@@ -84,32 +106,17 @@ def _decoder_start(graph: onnx.GraphProto) -> onnx.NodeProto | None:
     return node
 
 
-def _noise_from_input(
-    graph: onnx.GraphProto, node: onnx.NodeProto, name: str
-) -> list[onnx.NodeProto]:
+def _noise_from_input(writer: GraphWriter, node: onnx.NodeProto, name: str) -> None:
     """Take columns from an input, wrapping round: their number is not known before the run."""
-    graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, None, None]))
-    zero, one, two = (f"{name}/{number}" for number in range(3))
-    graph.initializer.extend(
-        numpy_helper.from_array(np.array(number, np.int64), f"{name}/{number}")
-        for number in range(3)
-    )
-    steps = [
-        ("Shape", [node.input[0]], "wanted_shape"),
-        ("Gather", [f"{name}/wanted_shape", two], "wanted"),
-        ("Shape", [name], "given_shape"),
-        ("Gather", [f"{name}/given_shape", two], "given"),
-        ("Range", [zero, f"{name}/wanted", one], "columns"),
-        ("Mod", [f"{name}/columns", f"{name}/given"], "wrapped"),
-    ]
-    nodes = [helper.make_node(op, inputs, [f"{name}/{output}"]) for op, inputs, output in steps]
-    return [*nodes, helper.make_node("Gather", [name, f"{name}/wrapped"], node.output, axis=2)]
+    writer.graph.input.append(_floats(name, [1, None, None]))
+    shapes = (writer.add("Shape", [tensor]) for tensor in (node.input[0], name))
+    wanted, given = (writer.add("Gather", [shape, np.array(2)]) for shape in shapes)
+    columns = writer.add("Range", [np.array(0), wanted, np.array(1)])
+    writer.add("Gather", [name, writer.add("Mod", [columns, given])], node.output[0], axis=2)
 
 
-def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
-    copy = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(copy.node)
+def _floats(name: str, shape: list[int | str | None]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
 
 def attribute(node: onnx.NodeProto, name: str) -> list[int]:
@@ -121,6 +128,5 @@ def open_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 3
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
+    providers = ["CPUExecutionProvider"]
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)

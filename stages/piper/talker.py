@@ -32,7 +32,7 @@ class TalkerSettings(PiperSettings):
 class TalkerHalf:
     def __init__(self, files: VoiceFiles, settings: TalkerSettings) -> None:
         self._phonemiser = open_phonemiser(files)
-        config, graph = self._phonemiser.config, VoiceGraph(files.graph)
+        config, graph = self._phonemiser.config, VoiceGraph(files)
         self._session = open_session(graph.talker())
         self._english = config.espeak_voice.startswith("en")
         self._channels = graph.channels
@@ -42,9 +42,7 @@ class TalkerHalf:
             config.length_scale / settings.speed,
             config.noise_w_scale if settings.noise_w_scale is None else settings.noise_w_scale,
         ]
-        self._fixed_inputs = {"scales": np.array(scales, np.float32)}
-        if graph.has_speakers:
-            self._fixed_inputs["sid"] = np.array([config.default_speaker_id], np.int64)
+        self._scales = np.array(scales, np.float32)
         self.latent_frames("Hello.", seed=0)  # Loads the phonemiser's tables.
 
     def phoneme_ids(self, text: str) -> list[int]:
@@ -63,10 +61,11 @@ class TalkerHalf:
         inputs = {
             "input": np.array([ids], np.int64),
             "input_lengths": np.array([len(ids)], np.int64),
+            "scales": self._scales,
             "duration_noise": normal((1, 2, len(ids))),
             "latent_noise": normal((1, self._channels, _NOISE_FRAMES_PER_ID * len(ids))),
         }
-        return self._session.run(None, inputs | self._fixed_inputs)[0][0]
+        return self._session.run(None, inputs)[0][0]
 
 
 @dataclass
@@ -98,13 +97,10 @@ class PiperTalker(PiperStage[TalkerHalf, _Text]):
         segmenter = Segmenter(self.settings.first_words)
         unneeded = int((request.seconds_heard - REPLAY_OVERLAP_S) / prepared.frame_seconds) - 1
         ends = zip(request.forced_draws, accumulate(request.forced_draws), strict=True)
-        self.speeches[request.request_id] = _Text(
-            prepared,
-            segmenter,
-            request.sampling.seed,
-            deque(length for length, end in ends if end <= unneeded),
-            playback=Playback(request.seconds_heard),
-        )
+        heard = deque(length for length, end in ends if end <= unneeded)
+        playback = Playback(request.seconds_heard)
+        speech = _Text(prepared, segmenter, request.sampling.seed, heard, playback=playback)
+        self.speeches[request.request_id] = speech
 
     def receive(self, chunk: Chunk) -> None:
         speech = self.speeches[chunk.request_id]

@@ -23,21 +23,19 @@ class VocoderSettings(PiperSettings):
 
 class VocoderHalf:
     def __init__(self, files: VoiceFiles) -> None:
-        graph = VoiceGraph(files.graph)
+        graph = VoiceGraph(files)
         model = graph.vocoder()
         self.sample_rate = files.sample_rate
         self.hop, self._context = graph.decoder_geometry()
         self._input = model.graph.input[0].name
         self._session = open_session(with_fast_convolutions(model))
-        speaker = np.array([files.config.get("default_speaker_id", 0)], np.int64)
-        self._fixed_inputs = {"sid": speaker} if graph.has_speakers else {}
         self.decode(np.zeros((graph.channels, 8), np.float32), 0, 8)
 
     def decode(self, latent: np.ndarray, start: int, end: int) -> np.ndarray:
         """The samples of frames `start` to `end`, as decoding all of `latent` would give them."""
         first = max(0, start - self._context)
         window = np.ascontiguousarray(latent[None, :, first : end + self._context])
-        samples = self._session.run(None, {self._input: window} | self._fixed_inputs)[0].reshape(-1)
+        samples = self._session.run(None, {self._input: window})[0].reshape(-1)
         return samples[(start - first) * self.hop : (end - first) * self.hop]
 
 
