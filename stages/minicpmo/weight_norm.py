@@ -15,7 +15,6 @@ def read_normed(
 ) -> torch.Tensor:
     """In float32. The norm runs over every axis but the first, also for transposed convolutions."""
     direction = weights.read(prefix + DIRECTION, shape, torch.float32, device)
-    length = weights.read(
-        prefix + _LENGTH, (shape[0], *[1] * len(shape[1:])), torch.float32, device
-    )
-    return direction.mul_(length / direction.flatten(1).norm(dim=1).view(length.shape))
+    norms = direction.flatten(1).norm(dim=1).view(-1, *[1] * len(shape[1:]))
+    length = weights.read(prefix + _LENGTH, norms.shape, torch.float32, device)
+    return direction.mul_(length / norms)

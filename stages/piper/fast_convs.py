@@ -23,7 +23,10 @@ def with_fast_convolutions(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in graph.node:
         rewriter.rewrite(node)
     rewriter.finish()
-    del graph.value_info[:]
+    used = {name for node in graph.node for name in node.input}
+    kept = [tensor for tensor in graph.initializer if tensor.name in used]
+    del graph.initializer[:], graph.value_info[:]
+    graph.initializer.extend(kept)
     graph.output[0].type.tensor_type.ClearField("shape")
     return model
 

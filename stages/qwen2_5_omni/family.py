@@ -1,7 +1,7 @@
 """Qwen2.5-Omni's thinker: Qwen2.5-VL with an audio encoder."""
 
 from functools import partial
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any
 
 import numpy as np
@@ -84,10 +84,9 @@ class QwenOmni(Qwen2VL):
         # Each window attends only to itself.
         piece_frames = _WINDOWS_PER_PIECE * 2 * self._thinker.audio_config.n_window
         mels = features["input_features"][0, :, :num_frames].split(piece_frames, 1)
-        pieces = [
-            partial(self._hear, mel) for mel in mels if mel.shape[1] >= 3
-        ]  # Else it has no row.
-        num_rows = sum((mel.shape[1] + 1) // 4 for mel in mels)
+        counts = [(mel.shape[1] + 1) // 4 for mel in mels]
+        pieces = [partial(self._hear, mel) for mel in compress(mels, counts)]
+        num_rows = sum(counts)
         positions = torch.arange(num_rows)[:, None].expand(-1, 3)
         return PositionedItem(self.markers["audio"] * num_rows, num_rows, pieces, positions)
 

@@ -42,12 +42,12 @@ class _Stream:
     request_id: str
     speaker: Speaker
     seed: int | None
+    playback: Playback
     codes: list[int] = field(default_factory=list)
     num_done: int = 0
     mel_before: torch.Tensor | None = None
     """The last frames that were heard, for the vocoder to go on from."""
     finish_reason: str | None = None
-    playback: Playback = field(default_factory=Playback)
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,8 @@ class QwenOmniToken2Wav(Stage):
 
         super().__init__(settings, context)
         (model, folder), self._device = speech_files(context), torch.device(context.device)
-        self._speakers, config = (
-            Speakers(folder, settings.voice),
-            read_config(folder).token2wav_config,
-        )
+        self._speakers = Speakers(folder, settings.voice)
+        config = read_config(folder).token2wav_config
         weights = open_weights(model, settings.load_format, ("token2wav.",))
         networks = load_module(
             Qwen2_5OmniToken2WavModel, config, weights, "token2wav.", torch.float32, self._device
@@ -94,9 +92,8 @@ class QwenOmniToken2Wav(Stage):
 
     def add(self, request: Request, prepared: Speaker) -> None:
         playback = Playback(request.samples_delivered / SAMPLE_RATE)
-        self._streams[request.request_id] = _Stream(
-            request.request_id, prepared, request.sampling.seed, playback=playback
-        )
+        stream = _Stream(request.request_id, prepared, request.sampling.seed, playback)
+        self._streams[request.request_id] = stream
 
     def receive(self, chunk: Chunk) -> None:
         stream = self._streams[chunk.request_id]
@@ -139,12 +136,11 @@ class QwenOmniToken2Wav(Stage):
         """Windows of one length and speaker share a batch, which needs no padding."""
         batches, chunks = defaultdict(list), []
         for window in self._windows()[: self.settings.max_num_seqs]:
+            stream = window.stream
             if window.end:
-                batches[window.end - window.start, id(window.stream.speaker)].append(window)
+                batches[window.end - window.start, id(stream.speaker)].append(window)
             else:
-                chunks.append(
-                    Chunk(window.stream.request_id, finish_reason=window.stream.finish_reason)
-                )
+                chunks.append(Chunk(stream.request_id, finish_reason=stream.finish_reason))
         for batch in batches.values():
             chunks += map(self._hear, batch, self._solve(batch))
         for chunk in chunks:
@@ -156,9 +152,7 @@ class QwenOmniToken2Wav(Stage):
         """`[windows, frames, mels]`."""
         from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import RungeKutta4ODESolver
 
-        codes = torch.tensor(
-            [w.stream.codes[w.start : w.end] for w in windows], device=self._device
-        )
+        codes = torch.tensor([w.stream.codes[w.start : w.end] for w in windows]).to(self._device)
         count, frames = len(windows), codes.shape[1] * self._config.repeats
         noise = torch.stack([self._noise(window)[:frames] for window in windows]).to(self._device)
         speaker = windows[0].stream.speaker
@@ -170,9 +164,8 @@ class QwenOmniToken2Wav(Stage):
             return guided + (guided - free) * _GUIDANCE
 
         evenly = torch.linspace(0, 1, self.settings.num_timesteps, device=self._device)
-        return RungeKutta4ODESolver(velocity, noise).integrate(
-            1 - torch.cos(torch.pi / 2 * evenly)
-        )[-1]
+        times = 1 - torch.cos(torch.pi / 2 * evenly)
+        return RungeKutta4ODESolver(velocity, noise).integrate(times)[-1]
 
     def _noise(self, window: _Window) -> torch.Tensor:
         blocks = range(window.start // self._block_codes, -(-window.end // self._block_codes))
@@ -183,20 +176,15 @@ class QwenOmniToken2Wav(Stage):
         stream, repeats = window.stream, self._config.repeats
         new = solved[(stream.num_done - window.start) * repeats :]
         before = new[:0] if stream.mel_before is None else stream.mel_before
-        mel, heard = (
-            torch.cat([before, new]),
-            len(before) + (window.until - stream.num_done) * repeats,
-        )
+        mel = torch.cat([before, new])
+        heard = len(before) + (window.until - stream.num_done) * repeats
         samples = self._vocoder(mel.T[None]).view(-1)
         codes = stream.codes[stream.num_done : window.until]
         stream.num_done, stream.mel_before = window.until, mel[:heard][-self._config.block_size :]
-        stream.playback.add((heard - len(before)) * self._frame_samples / SAMPLE_RATE)
-        return Chunk(
-            stream.request_id,
-            token_ids=codes,
-            audio=samples[len(before) * self._frame_samples : heard * self._frame_samples].numpy(),
-            finish_reason=stream.finish_reason if window.until == window.end else None,
-        )
+        audio = samples[len(before) * self._frame_samples : heard * self._frame_samples].numpy()
+        stream.playback.add(len(audio) / SAMPLE_RATE)
+        ending = stream.finish_reason if window.until == window.end else None
+        return Chunk(stream.request_id, token_ids=codes, audio=audio, finish_reason=ending)
 
     def drop(self, request_id: str) -> None:
         self._streams.pop(request_id, None)

@@ -120,14 +120,10 @@ class MiniCPMO(Family):
         if video.audio is not None:
             cuts = [round(time * hearing.SAMPLE_RATE) for time in video.timestamps[1:]]
             clips = map(self._audio, np.split(video.audio.resampled(hearing.SAMPLE_RATE), cuts))
-            parts = [
-                part for pair in zip(parts, clips, strict=True) for part in pair if part.num_rows
-            ]
-        return MediaItem(
-            "".join(part.text for part in parts),
-            sum(part.num_rows for part in parts),
-            [piece for part in parts for piece in part.pending],
-        )
+            pairs = zip(parts, clips, strict=True)
+            parts = [part for pair in pairs for part in pair if part.num_rows]
+        text, num_rows = "".join(part.text for part in parts), sum(part.num_rows for part in parts)
+        return MediaItem(text, num_rows, [piece for part in parts for piece in part.pending])
 
     def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
         numbered = _read_options(prompt.processor_kwargs).use_image_id
@@ -145,13 +141,11 @@ class MiniCPMO(Family):
         else:
             token_ids, placed = self._expand(self._with_markers(prompt.token_ids, items), queues)
         unknown = self.tokenizer.token_to_id("<unk>")
-        return ModelInput(
-            token_ids,
-            [
-                (item, [start + index for index, token in enumerate(own) if token == unknown])
-                for start, (own, item) in placed
-            ],
-        )
+        with_slots = [
+            (item, [slot for slot, token in enumerate(own, start) if token == unknown])
+            for start, (own, item) in placed
+        ]
+        return ModelInput(token_ids, with_slots)
 
     def _expand(
         self, text: str, expansions: dict[str, list[_Expansion]]
@@ -209,8 +203,5 @@ def _read_options(options: dict[str, Any]) -> _Options:
 def _text_config(config: ModelConfig) -> DecoderConfig:
     rope = config.rope_parameters or config.rope_scaling or {}
     values = config.model_dump(include={*Qwen3Config().to_dict(), "quantization_config"})
-    values["rope_parameters"] = {
-        "rope_type": rope.get("type", "default"),
-        "rope_theta": config.rope_theta,
-    } | rope
-    return decoder_config(Qwen3Config(**values))
+    usual = {"rope_type": rope.get("type", "default"), "rope_theta": config.rope_theta}
+    return decoder_config(Qwen3Config(**values | {"rope_parameters": usual | rope}))

@@ -1,4 +1,4 @@
-"""The audio encoder and its projector: 16 kHz samples in, ten rows a second out."""
+"""The audio encoder: 16 kHz samples in, ten rows a second out."""
 
 import numpy as np
 import torch
@@ -39,9 +39,8 @@ class AudioTower(nn.Module):
         self.conv2 = nn.Conv1d(width, width, 3, stride=2, padding=1)
         self.embed_positions = nn.Embedding(config.max_source_positions, width)
         whisper = WhisperConfig(**config.model_dump(), attn_implementation="sdpa")
-        self.layers = nn.ModuleList(
-            WhisperEncoderLayer(whisper) for _ in range(config.encoder_layers)
-        )
+        layers = [WhisperEncoderLayer(whisper) for _ in range(config.encoder_layers)]
+        self.layers = nn.ModuleList(layers)
         self.layer_norm = nn.LayerNorm(width)
 
     def forward(self, mel: torch.Tensor) -> torch.Tensor:

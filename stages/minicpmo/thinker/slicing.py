@@ -25,9 +25,8 @@ class Slicing:
         yield np.asarray(image.resize(self.overview, Image.Resampling.BICUBIC))
         if self.rows:
             size = (self.tile[0] * self.columns, self.tile[1] * self.rows)
-            for strip in np.vsplit(
-                np.asarray(image.resize(size, Image.Resampling.BICUBIC)), self.rows
-            ):
+            grid = np.asarray(image.resize(size, Image.Resampling.BICUBIC))
+            for strip in np.vsplit(grid, self.rows):
                 yield from np.hsplit(strip, self.columns)
 
 

@@ -29,14 +29,11 @@ class VisionTower(nn.Module):
 
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
-        width, self.patch_size = config.hidden_size, config.patch_size
-        self._grid = config.image_size // config.patch_size
-        self.embeddings = nn.ModuleDict(
-            {
-                "patch_embedding": nn.Conv2d(3, width, self.patch_size, self.patch_size),
-                "position_embedding": nn.Embedding(self._grid**2, width),
-            }
-        )
+        width, patch = config.hidden_size, config.patch_size
+        self._grid = config.image_size // patch
+        self.embeddings = nn.ModuleDict()
+        self.embeddings["patch_embedding"] = nn.Conv2d(3, width, patch, stride=patch)
+        self.embeddings["position_embedding"] = nn.Embedding(self._grid**2, width)
         siglip = SiglipVisionConfig(**config.model_dump(), attn_implementation="sdpa")
         self._layers = [SiglipEncoderLayer(siglip) for _ in range(config.num_hidden_layers)]
         self.encoder = nn.ModuleDict({"layers": nn.ModuleList(self._layers)})

@@ -12,16 +12,9 @@ from omni_runtime.stage import ConfigError
 
 from ..config import Keys
 
-FLOW_CONFIG, FLOW, HIFT, SPEECH_TOKENIZER, SPEAKER_ENCODER = ALL = [
-    f"assets/token2wav/{name}"
-    for name in (
-        "flow.yaml",
-        "flow.pt",
-        "hift.pt",
-        "speech_tokenizer_v2_25hz.onnx",
-        "campplus.onnx",
-    )
-]
+_NAMES = ("flow.yaml", "flow.pt", "hift.pt", "speech_tokenizer_v2_25hz.onnx", "campplus.onnx")
+ALL = [f"assets/token2wav/{name}" for name in _NAMES]
+FLOW_CONFIG, FLOW, HIFT, SPEECH_TOKENIZER, SPEAKER_ENCODER = ALL
 
 
 class EncoderConfig(Keys):

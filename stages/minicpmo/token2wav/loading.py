@@ -19,6 +19,8 @@ from .voice.onnx_models import load_speaker_encoder, load_speech_tokenizer
 from .voice.speech_tokenizer import SpeechTokenizer
 from .voice.voice_prompt import VoiceAnalyser
 
+_FIRST_HIFT_LAYERS = ("conv_pre", "f0_predictor.condnet.0")
+
 
 @dataclass(frozen=True)
 class Networks:
@@ -35,19 +37,14 @@ def load_networks(folder: Path, num_steps: int, device: torch.device) -> Network
 
     # The ONNX file goes first, as parsing it takes twice its size.
     tokenizer = partial(load_speech_tokenizer, folder / files.SPEECH_TOKENIZER, device)
-    analyser = VoiceAnalyser(
-        tokenizer, load_speaker_encoder(folder / files.SPEAKER_ENCODER), device
-    )
+    identify = load_speaker_encoder(folder / files.SPEAKER_ENCODER)
+    analyser = VoiceAnalyser(tokenizer, identify, device)
     config = files.read_flow_config(folder / files.FLOW_CONFIG)
-    flow = Flow(
-        Reader(files.read_state_dict(folder / files.FLOW, device), device), config, num_steps
-    )
+    weights = files.read_state_dict(folder / files.FLOW, device)
+    flow = Flow(Reader(weights, device), config, num_steps)
     weights = files.read_state_dict(folder / files.HIFT, device)
     # No file states HiFT's widths.
-    widths = [
-        weights.shape_of(f"{layer}.{DIRECTION}")[0]
-        for layer in ("conv_pre", "f0_predictor.condnet.0")
-    ]
+    widths = [weights.shape_of(f"{layer}.{DIRECTION}")[0] for layer in _FIRST_HIFT_LAYERS]
     size = sum((folder / name).stat().st_size for name in files.ALL)
     return Networks(analyser, flow, HiFT(Reader(weights, device), *widths), size)
 
@@ -58,13 +55,6 @@ def dummy_networks(
     """The speaker encoder exists only as a graph, so a clip's own filterbank stands in for it."""
     read = Reader(weights or RandomWeights(), device)
     config = files.read_flow_config(folder / files.FLOW_CONFIG)
-    return Networks(
-        VoiceAnalyser(
-            partial(SpeechTokenizer, read),
-            lambda bank: np.resize(bank, config.spk_embed_dim),
-            device,
-        ),
-        Flow(read, config, num_steps),
-        HiFT(read),
-        read.weights.bytes_read,
-    )
+    identify = partial(np.resize, new_shape=config.spk_embed_dim)
+    analyser = VoiceAnalyser(partial(SpeechTokenizer, read), identify, device)
+    return Networks(analyser, Flow(read, config, num_steps), HiFT(read), read.weights.bytes_read)

@@ -57,6 +57,7 @@ class _Stream:
     request_id: str
     prompt: VoicePrompt
     vocoder: VocoderState
+    playback: Playback
     codes: list[int] = field(default_factory=lambda: list(SILENCE))
     """Those not yet turned into sound."""
     unreported: list[int] = field(default_factory=list)
@@ -64,17 +65,13 @@ class _Stream:
     finish_reason: str | None = None
     flow: tuple[FlowState, torch.Tensor] | None = None
     """Its state and noise table, from when it has its share of the memory."""
-    playback: Playback = field(default_factory=Playback)
 
     def chunk(self, samples: torch.Tensor | None, last: bool) -> Chunk:
         self.playback.add(0 if samples is None else len(samples) / SAMPLE_RATE)
         codes, self.unreported = self.unreported, []
-        return Chunk(
-            self.request_id,
-            token_ids=codes,
-            audio=None if samples is None else samples.cpu().numpy(),
-            finish_reason=self.finish_reason if last else None,
-        )
+        audio = None if samples is None else samples.cpu().numpy()
+        ending = self.finish_reason if last else None
+        return Chunk(self.request_id, token_ids=codes, audio=audio, finish_reason=ending)
 
 
 class MiniCPMOToken2Wav(Stage):
@@ -95,21 +92,18 @@ class MiniCPMOToken2Wav(Stage):
             self._device, context.gpu_memory_utilization, self.networks.weight_bytes
         )
         self._stream_bytes = (1 - _VOICES_SHARE) * memory
-        self._voices = Voices(
-            self.networks.analyser,
-            self.networks.flow,
-            settings.max_voice_seconds,
-            int(_VOICES_SHARE * memory),
-        )
+        self._flow, analyser = self.networks.flow, self.networks.analyser
+        voice_bytes = int(_VOICES_SHARE * memory)
+        self._voices = Voices(analyser, self._flow, settings.max_voice_seconds, voice_bytes)
         self._streams: dict[str, _Stream] = {}
         try:
             self._default = self._prompt(settings.voice)
         except InputError as error:
             raise ConfigError(f"voice: {error}") from error
-        self.networks.analyser.unload()
+        analyser.unload()
         if fast_paths.apply_to(self._device) and not settings.enforce_eager:
             longest = math.ceil(settings.max_voice_seconds * SAMPLE_RATE / FRAME_SAMPLES)
-            self.networks.flow.capture(
+            self._flow.capture(
                 settings.max_num_seqs, settings.chunk_codes, longest, int(_STAGING_SHARE * memory)
             )
         self._primed_ahead(self._default)
@@ -144,14 +138,10 @@ class MiniCPMOToken2Wav(Stage):
     def add(self, request: Request, prepared: VoicePrompt) -> None:
         vocoder = VocoderState(Noise(request.sampling.seed, self._device))
         playback = Playback(request.samples_delivered / SAMPLE_RATE)
-        self._streams[request.request_id] = _Stream(
-            request.request_id, prepared, vocoder, playback=playback
-        )
+        self._streams[request.request_id] = _Stream(request.request_id, prepared, vocoder, playback)
 
     def receive(self, chunk: Chunk) -> None:
-        if bad := [
-            code for code in chunk.token_ids if not 0 <= code < self.networks.flow.num_codes
-        ]:
+        if bad := [code for code in chunk.token_ids if not 0 <= code < self._flow.num_codes]:
             raise ValueError(f"{bad[0]} is not a speech code")
         stream = self._streams[chunk.request_id]
         stream.codes += chunk.token_ids
@@ -182,7 +172,7 @@ class MiniCPMOToken2Wav(Stage):
         for stream in filter(self._is_ready, list(self._streams.values())):
             if stream.flow is None and not self._is_one_piece(stream):
                 count, slots = count + 1, slots + self._slots(stream)
-                too_large = self.networks.flow.cache_bytes(slots) > self._stream_bytes
+                too_large = self._flow.cache_bytes(slots) > self._stream_bytes
                 if count > self.settings.max_num_seqs or (count > 1 and too_large):
                     continue
             runnable.append(stream)
@@ -207,7 +197,7 @@ class MiniCPMOToken2Wav(Stage):
         if not (codes := stream.unreported):
             return stream.chunk(None, last=True)
         noise = stream.vocoder.noise.for_flow(len(stream.prompt.mel) + 2 * len(codes))
-        mel = self.networks.flow.whole(stream.prompt, codes, noise)
+        mel = self._flow.whole(stream.prompt, codes, noise)
         (samples,) = vocode(self.networks.hift, [VocoderCall(stream.vocoder, mel, last=True)])
         return stream.chunk(samples, last=True)
 
@@ -215,7 +205,7 @@ class MiniCPMOToken2Wav(Stage):
         if not streams:
             return []
         calls = [self._next_call(stream) for stream in streams]
-        mels = self.networks.flow.advance(calls)
+        mels = self._flow.advance(calls)
         vocoder_calls = [
             VocoderCall(stream.vocoder, mel, call.last)
             for stream, mel, call in zip(streams, mels, calls, strict=True)
@@ -228,7 +218,7 @@ class MiniCPMOToken2Wav(Stage):
     def _next_call(self, stream: _Stream) -> FlowCall:
         if stream.flow is None:
             slots = self._slots(stream)
-            state = self.networks.flow.fork(self._voices.primed(stream.prompt), slots)
+            state = self._flow.fork(self._voices.primed(stream.prompt), slots)
             stream.flow = state, stream.vocoder.noise.for_flow(slots)
         (state, noise), size = stream.flow, self.settings.chunk_codes
         codes, stream.codes = stream.codes[: size + LOOKAHEAD], stream.codes[size:]

@@ -57,17 +57,14 @@ def _vocode_batch(hift: HiFT, calls: list[VocoderCall]) -> list[torch.Tensor]:
         if call.state.tail:
             source[:_OVERLAP] = call.state.tail.source
     fade_in, fade_out = torch.hamming_window(2 * _OVERLAP, False, device=mels.device).chunk(2)
-    results = []
-    for call, mel, source, samples in zip(
-        calls, mels, sources, hift.decode(mels, sources), strict=True
-    ):
+    sounds, results = hift.decode(mels, sources), []
+    for call, mel, source, samples in zip(calls, mels, sources, sounds, strict=True):
         before = call.state.tail
         if before:
             samples[:_OVERLAP] = samples[:_OVERLAP] * fade_in + before.samples * fade_out
         if not call.last:
-            call.state.tail = _Tail(
-                mel.T[-OVERLAP_FRAMES:], source[-_OVERLAP:], samples[-_OVERLAP:]
-            )
+            last_frames = mel.T[-OVERLAP_FRAMES:]
+            call.state.tail = _Tail(last_frames, source[-_OVERLAP:], samples[-_OVERLAP:])
             samples = F.pad(samples[:-_OVERLAP], (0 if before else _OVERLAP, 0))
         results.append(samples)
     return results

@@ -55,10 +55,8 @@ class Flow:
         self, max_streams: int, codes_per_call: int, max_prompt_frames: int, max_bytes: int
     ) -> None:
         """From now on `advance` replays graphs, if they pass their check."""
-        frames, slots = (
-            2 * (codes_per_call + LOOKAHEAD),
-            count_slots(max_prompt_frames, codes_per_call),
-        )
+        frames = 2 * (codes_per_call + LOOKAHEAD)
+        slots = count_slots(max_prompt_frames, codes_per_call)
         build = partial(SolverGraphs, self._solver, max_streams, frames, slots, max_bytes)
         self.graphs = fast_paths.checked("Solving the flow by CUDA graphs", build, self._device)
 
@@ -79,12 +77,10 @@ class Flow:
     def prime(self, prompt: VoicePrompt, noise: torch.Tensor) -> FlowState:
         """The state after the voice's own frames. Streams start from a `fork` of it."""
         frames, speaker = len(prompt.mel), self._speaker_row(prompt)
-        state = FlowState(
-            frames, speaker, self.encoder.empty_state(), self._solver.empty_state(frames)
-        )
-        mu = self.encoder(prompt.codes + SILENCE, state.encoder, last=False)
-        self._solver([Solve(noise, mu, speaker, prompt.mel, state.solver)])
-        return state
+        encoder, solver = self.encoder.empty_state(), self._solver.empty_state(frames)
+        mu = self.encoder(prompt.codes + SILENCE, encoder, last=False)
+        self._solver([Solve(noise, mu, speaker, prompt.mel, solver)])
+        return FlowState(frames, speaker, encoder, solver)
 
     @torch.inference_mode()
     def fork(self, primed: FlowState, slots: int) -> FlowState:

@@ -37,9 +37,8 @@ class EncoderState:
         self.frame_cache = self.frame_cache[:, :, :, kept]
         # The makers store this one twice in a row, trim that, and read back its first half.
         doubled = kept_after_trim(codes + codes, prompt_frames)
-        self.code_cache = self.code_cache[
-            :, :, :, upload(doubled[: len(doubled) // 2], kept.device)
-        ]
+        first_half = upload(doubled[: len(doubled) // 2], kept.device)
+        self.code_cache = self.code_cache[:, :, :, first_half]
 
 
 class _Block:
@@ -87,17 +86,15 @@ class FlowEncoder:
         self._embed = _embedding(read.at("embed.out"), width, config.input_size)
         self._look_ahead = read.convolution("pre_lookahead_layer.conv1", width, LOOKAHEAD + 1)
         self._look_back = read.convolution("pre_lookahead_layer.conv2", width, 3)
-        self._code_blocks, self._frame_blocks = (
-            [_Block(read.at(f"{name}.{index}"), self._config) for index in range(count)]
-            for name, count in (
-                ("encoders", self._config.num_blocks),
-                ("up_encoders", self._config.num_up_blocks),
-            )
-        )
+        self._code_blocks = self._blocks(read.at("encoders"), self._config.num_blocks)
+        self._frame_blocks = self._blocks(read.at("up_encoders"), self._config.num_up_blocks)
         self._upsample = read.convolution("up_layer.conv", width, 5)
         self._embed_frames = _embedding(read.at("up_embed.out"), width, width)
         self._final_norm = read.norm("after_norm", width)
         self._project = flow.linear("encoder_proj", config.output_size, width)
+
+    def _blocks(self, read: Reader, count: int) -> list[_Block]:
+        return [_Block(read.at(str(index)), self._config) for index in range(count)]
 
     def empty_state(self) -> EncoderState:
         width, heads = self._config.output_size, self._config.attention_heads

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from omni_runtime.stage import SAMPLE_RATE
 
-from ...weight_norm import read_normed
 from .layers import Layer, Reader
 from .solver import MELS
 
@@ -23,13 +22,9 @@ _BLOCK_KERNELS, _DILATIONS = (3, 7, 11), (1, 3, 5)
 
 
 def _conv(read: Reader, outputs: int, inputs: int, kernel: int, dilation: int = 1) -> Layer:
-    return partial(
-        F.conv1d,
-        weight=read_normed(read.weights, read.prefix, (outputs, inputs, kernel), read.device),
-        bias=read.tensor("bias", outputs),
-        padding=dilation * (kernel // 2),
-        dilation=dilation,
-    )
+    weight, bias = read.normed(outputs, inputs, kernel), read.tensor("bias", outputs)
+    padding = dilation * (kernel // 2)
+    return partial(F.conv1d, weight=weight, bias=bias, padding=padding, dilation=dilation)
 
 
 def _snake(read: Reader, width: int) -> Layer:
@@ -60,20 +55,12 @@ class _Stage:
     def __init__(self, read: Reader, index: int, width: int) -> None:
         (kernel, stride, padding), source, source_kernel = _STAGES[index]
         up = read.at(f"ups.{index}")
-        self.upsample = partial(
-            F.conv_transpose1d,
-            weight=read_normed(up.weights, up.prefix, (2 * width, width, kernel), up.device),
-            bias=up.tensor("bias", width),
-            stride=stride,
-            padding=padding,
-        )
-        weight, bias = read.weight_and_bias(f"source_downs.{index}", width, _SPECTRUM, source[0])
-        self.downsample = partial(
-            F.conv1d, weight=weight, bias=bias, stride=source[1], padding=source[2]
-        )
-        self.source_block = _ResidualBlock(
-            read.at(f"source_resblocks.{index}"), width, source_kernel
-        )
+        up_weights = up.normed(2 * width, width, kernel), up.tensor("bias", width)
+        self.upsample = lambda x: F.conv_transpose1d(x, *up_weights, stride, padding)
+        down_weights = read.weight_and_bias(f"source_downs.{index}", width, _SPECTRUM, source[0])
+        self.downsample = lambda x: F.conv1d(x, *down_weights, source[1], source[2])
+        source_block = read.at(f"source_resblocks.{index}")
+        self.source_block = _ResidualBlock(source_block, width, source_kernel)
         self.blocks = [
             _ResidualBlock(read.at(f"resblocks.{number}"), width, block_kernel)
             for number, block_kernel in enumerate(_BLOCK_KERNELS, index * len(_BLOCK_KERNELS))
@@ -85,13 +72,8 @@ class HiFT:
 
     def __init__(self, read: Reader, width: int = 512, pitch_width: int = 512) -> None:
         self._pitch_convs = [
-            _conv(
-                read.at(f"f0_predictor.condnet.{index}"),
-                pitch_width,
-                pitch_width if index else MELS,
-                3,
-            )
-            for index in range(0, 10, 2)
+            _conv(read.at(f"f0_predictor.condnet.{2 * index}"), pitch_width, inputs, 3)
+            for index, inputs in enumerate([MELS, *[pitch_width] * 4])
         ]
         self._pitch_head = read.weight_and_bias("f0_predictor.classifier", 1, pitch_width)
         self._mix = read.weight_and_bias("m_source.l_linear", 1, HARMONICS)
@@ -110,9 +92,8 @@ class HiFT:
         """`noise` is `[requests, samples, harmonics]`. Returns `[requests, samples]`."""
         multiples = torch.arange(1, HARMONICS + 1, device=pitch.device)[:, None]
         cycles = (pitch[:, None] * multiples / SAMPLE_RATE % 1).cumsum(2)
-        phase = F.interpolate(
-            cycles * 2 * math.pi * FRAME_SAMPLES, scale_factor=FRAME_SAMPLES, mode="linear"
-        )
+        by_frame = cycles * 2 * math.pi * FRAME_SAMPLES
+        phase = F.interpolate(by_frame, scale_factor=FRAME_SAMPLES, mode="linear")
         voiced = (pitch > _VOICED_ABOVE_HZ).repeat_interleave(FRAME_SAMPLES, 1)[..., None]
         waves = torch.where(voiced, 0.1 * phase.sin().transpose(1, 2) + 0.003 * noise, noise / 30)
         return F.linear(waves, *self._mix)[..., 0].tanh()

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.model.linear import Linear
 
+from ...weight_norm import read_normed
+
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -53,6 +55,9 @@ class Reader:
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         return self.weights.read(self.prefix + name, shape, torch.float32, self.device)
 
+    def normed(self, *shape: int) -> torch.Tensor:
+        return read_normed(self.weights, self.prefix, shape, self.device)
+
     def weight_and_bias(self, name: str, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
         return self.tensor(f"{name}.weight", *shape), self.tensor(f"{name}.bias", shape[0])
 
@@ -61,9 +66,8 @@ class Reader:
 
     def fused(self, names: list[str], outputs: int, inputs: int) -> Linear:
         parts = [self.weight_and_bias(name, outputs, inputs) for name in names]
-        return Linear(
-            torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
-        )
+        weights, biases = zip(*parts, strict=True)
+        return Linear(torch.cat(weights), torch.cat(biases))
 
     def convolution(self, name: str, width: int, kernel: int) -> Convolution:
         return Convolution(*self.weight_and_bias(name, width, width, kernel))

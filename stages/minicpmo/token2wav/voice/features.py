@@ -73,14 +73,8 @@ def prompt_mel(samples: np.ndarray, frames: int) -> torch.Tensor:
     """The vocoder's own kind of mel, of 24 kHz samples: `[frames, 80]`."""
     size = 4 * FRAME_SAMPLES
     padded = F.pad(torch.tensor(samples)[None], [(size - FRAME_SAMPLES) // 2] * 2, "reflect")[0]
-    spectrum = torch.stft(
-        padded,
-        size,
-        FRAME_SAMPLES,
-        window=torch.hann_window(size),
-        center=False,
-        return_complex=True,
-    )
+    window, hop = torch.hann_window(size), FRAME_SAMPLES
+    spectrum = torch.stft(padded, size, hop, window=window, center=False, return_complex=True)
     filters = mel_filter_bank(size // 2 + 1, MELS, 0, 8000, SAMPLE_RATE, "slaney", "slaney")
     mel = (spectrum.abs().square() + 1e-9).sqrt().T @ torch.tensor(filters).float()
     return mel.clamp(min=1e-5).log()[torch.arange(frames).clamp(max=len(mel) - 1)]

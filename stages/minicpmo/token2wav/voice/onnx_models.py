@@ -75,9 +75,8 @@ def _named_weights(path: Path) -> dict[str, torch.Tensor]:
         if match := _BLOCK_NODE.fullmatch(node.name):
             layer = f"encoder.blocks.{match[1]}.{match[2].replace('/', '.')}"
             names = (f"{layer}.{parameter}" for parameter in _NODE_PARAMETERS[match[3]])
-            places |= zip(
-                names, (source for source in node.input if source in stored), strict=False
-            )
+            sources = (source for source in node.input if source in stored)
+            places |= zip(names, sources, strict=False)
     arrays = ((name, onnx.numpy_helper.to_array(stored[source])) for name, source in places.items())
     # A MatMul's weight is [in, out].
     return {name: torch.from_numpy((x.T if x.ndim == 2 else x).copy()) for name, x in arrays}

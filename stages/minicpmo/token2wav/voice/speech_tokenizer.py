@@ -26,9 +26,8 @@ class _Block:
     def __call__(self, x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
         normed = self._attention_norm(x)
         values = self._value(normed)
-        queries, keys = (
-            _rotated(_heads(part(normed)), angles) for part in (self._query, self._key)
-        )
+        queries = _rotated(_heads(self._query(normed)), angles)
+        keys = _rotated(_heads(self._key(normed)), angles)
         attended = F.scaled_dot_product_attention(queries, keys, _heads(values))
         memory = F.conv1d(values.T, self._memory, padding="same", groups=len(self._memory)).T
         x = x + self._output(attended.transpose(0, 1).flatten(1)) + values + memory

@@ -18,7 +18,7 @@ from omni_runtime.stage import SAMPLE_RATE, ConfigError, InputError
 
 from ..networks.flow import Flow, FlowState
 from ..noise import Noise
-from .voice_prompt import VoicePrompt
+from .voice_prompt import VoiceAnalyser, VoicePrompt
 
 DEFAULT_VOICE = "HT_ref_audio"
 
@@ -69,11 +69,7 @@ class Voices:
     """
 
     def __init__(
-        self,
-        analyse: Callable[[Audio], VoicePrompt],
-        flow: Flow,
-        max_seconds: float,
-        max_bytes: int,
+        self, analyse: VoiceAnalyser, flow: Flow, max_seconds: float, max_bytes: int
     ) -> None:
         self._analyse, self._flow = analyse, flow
         self._max_seconds, self._max_bytes = max_seconds, max_bytes
@@ -87,12 +83,10 @@ class Voices:
     def prompt(self, clip: Audio, cache_salt: str) -> VoicePrompt:
         """Cached by the samples, so a file that was edited is heard anew."""
         samples, rate = clip.samples[: int(self._max_seconds * clip.sample_rate)], clip.sample_rate
-        if len(samples) < _MIN_SECONDS * rate:
-            raise InputError(
-                f"the clip lasts {len(samples) / rate:.2f} s; it needs {_MIN_SECONDS} s"
-            )
+        if (seconds := len(samples) / rate) < _MIN_SECONDS:
+            raise InputError(f"the clip lasts {seconds:.2f} s; it needs {_MIN_SECONDS} s")
         if np.abs(samples).max() < _SILENT_BELOW:
-            raise InputError(f"the clip's first {len(samples) / rate:.1f} s are silent")
+            raise InputError(f"the clip's first {seconds:.1f} s are silent")
         key = hashlib.blake2b(samples.tobytes()).digest(), rate, cache_salt
         analyse = partial(self._analyse, Audio(samples, rate))
         return self._cached(self._prompts, key, analyse, self._analysing)
