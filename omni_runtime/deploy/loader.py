@@ -1,7 +1,7 @@
 """Merges the layers and validates the result whole, before any weight loads."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,10 +41,14 @@ class _Values:
         self._default_where = where
         self._where: dict[str, str] = {}
 
-    def set(self, key: str, value: Any, layer: Layer, stage_id: int | None = None) -> None:
-        self.values = _merged(self.values, {key: value})
-        self.folders[key] = layer.file and layer.file.parent
-        self._where[key] = layer.where(stage_id, key)
+    def take(self, layer: Layer, keys: Container[str], stage_id: int | None = None) -> None:
+        """Those of `keys` that the layer sets on this stage, or else at its top level."""
+        given = layer.top if stage_id is None else layer.stages.get(stage_id, {})
+        for key, value in given.items():
+            if key in keys:
+                self.values = _merged(self.values, {key: value})
+                self.folders[key] = layer.file and layer.file.parent
+                self._where[key] = layer.where(stage_id, key)
 
     def error(self, key: str, message: str) -> ConfigError:
         return ConfigError(f"{self._where.get(key, self._default_where)}: {message}")
@@ -88,8 +92,7 @@ def load_deploy_config(
 
     top = _Values(str(path))
     for layer in layers:
-        for key in layer.top.keys() & PipelineKeys.model_fields.keys():
-            top.set(key, layer.top[key], layer)
+        top.take(layer, PipelineKeys.model_fields)
     pipeline = top.validate(PipelineKeys)
 
     stages = [_resolve_stage(stage_id, layers) for stage_id in _stage_ids(path, layers)]
@@ -103,12 +106,10 @@ def _stage_ids(path: Path, layers: list[Layer]) -> list[int]:
     ids = sorted({i for layer in layers if layer.file and not layer.platform for i in layer.stages})
     if not ids:
         unknown = [key for key in layers[0].top if key not in PipelineKeys.model_fields]
-        hint = (
-            f" (unknown key '{unknown[0]}'; {suggest(unknown[0], FILE_ONLY_KEYS)})"
-            if unknown
-            else ""
-        )
-        raise ConfigError(f"{path}: it has no 'stages' and no 'base_config'{hint}")
+        problem = f"{path}: it has no 'stages' and no 'base_config'"
+        if unknown:
+            problem += f" (unknown key '{unknown[0]}'; {suggest(unknown[0], FILE_ONLY_KEYS)})"
+        raise ConfigError(problem)
     if ids != list(range(len(ids))):
         raise ConfigError(f"{path}: stage_id must count up from 0 without gaps, not {ids}")
     for layer in layers:
@@ -125,11 +126,10 @@ def _resolve_stage(stage_id: int, layers: list[Layer]) -> StageConfig:
     common.values = {"stage_id": stage_id, "name": f"stage{stage_id}"}
     if stage_id:
         common.values["input"] = stage_id - 1
-    _apply(common, stage_id, layers, _STAGE_KEYS, _SHAREABLE_STAGE_KEYS, None)
-    common.values |= {
-        "model": model_of(stage_id, layers),
-        "revision": revision_of(stage_id, layers),
-    }
+    for layer in (layer for layer in layers if layer.platform is None):
+        common.take(layer, _SHAREABLE_STAGE_KEYS)
+        common.take(layer, _STAGE_KEYS, stage_id)
+    common.values.update(model=model_of(stage_id, layers), revision=revision_of(stage_id, layers))
     if "class" not in common.values:
         _check_stage_keys(stage_id, [declaring], set(), only_near="class")
     keys = common.validate(StageKeys)
@@ -147,27 +147,11 @@ def _resolve_stage(stage_id: int, layers: list[Layer]) -> StageConfig:
     settings = {}
     for platform in PLATFORMS:
         own = _Values(declaring.where(stage_id))
-        _apply(own, stage_id, layers, own_keys, own_keys, platform)
+        for layer in (layer for layer in layers if layer.platform in (None, platform)):
+            own.take(layer, own_keys)
+            own.take(layer, own_keys, stage_id)
         settings[platform] = own.validate(settings_model).model_dump()
     return StageConfig.model_construct(**dict(keys), settings=settings)
-
-
-def _apply(
-    target: _Values,
-    stage_id: int,
-    layers: list[Layer],
-    keys: set[str],
-    shared_keys: set[str],
-    platform: str | None,
-) -> None:
-    for layer in layers:
-        if layer.platform in (None, platform):
-            for key, value in layer.top.items():
-                if key in shared_keys:
-                    target.set(key, value, layer)
-            for key, value in layer.stages.get(stage_id, {}).items():
-                if key in keys:
-                    target.set(key, value, layer, stage_id)
 
 
 def _check_stage_keys(

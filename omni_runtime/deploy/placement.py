@@ -1,6 +1,7 @@
 """Which process runs each stage, and on which card."""
 
 import logging
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ..errors import ConfigError
@@ -48,8 +49,11 @@ def plan_workers(
     config: DeployConfig, stages: list[StageConfig], num_gpus: int
 ) -> list[WorkerPlan]:
     """Place `stages` on a machine or cluster with `num_gpus` cards."""
+    by_process = defaultdict(list)
+    for stage in stages:
+        by_process[stage.process or stage.stage_id].append(stage)
     try:
-        workers = [worker for group in _process_groups(stages) for worker in _replicas(group)]
+        workers = [worker for group in by_process.values() for worker in _replicas(group)]
         if num_gpus:
             _assign_cards(workers, num_gpus)
             for card in range(num_gpus):
@@ -62,13 +66,6 @@ def plan_workers(
     except ConfigError as error:
         raise ConfigError(f"{config.path}: {error}") from None
     return workers
-
-
-def _process_groups(stages: list[StageConfig]) -> list[list[StageConfig]]:
-    groups: dict[str | int, list[StageConfig]] = {}
-    for stage in stages:
-        groups.setdefault(stage.process or stage.stage_id, []).append(stage)
-    return list(groups.values())
 
 
 def _replicas(group: list[StageConfig]) -> list[WorkerPlan]:

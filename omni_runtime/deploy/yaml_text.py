@@ -26,9 +26,8 @@ class _Loader(yaml.SafeLoader):
             if str(key.value) in _TEXT_KEYS:
                 _keep_as_text(value)
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"duplicate key '{key.value}'", key.start_mark
-                )
+                problem = f"duplicate key '{key.value}'"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
