@@ -8,7 +8,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import librosa
 from tqdm.auto import tqdm
 
 from omni_runtime import ConfigError, InputError, Omni
@@ -33,8 +32,7 @@ def media_part(name: str, args: argparse.Namespace) -> dict[str, Any]:
         video = load_video(args.video_path or sample_video(args.num_frames), args.num_frames)
         return {"type": "video", "video": video}
     clip = load_audio((args.audio_path or sample_audio(0)) if name == "audio" else sample_audio(1))
-    samples = librosa.resample(clip.samples, orig_sr=clip.sample_rate, target_sr=args.sampling_rate)
-    return {"type": "audio", "audio": (samples, args.sampling_rate)}
+    return {"type": "audio", "audio": (clip.resampled(args.sampling_rate), args.sampling_rate)}
 
 
 def build_prompts(args: argparse.Namespace) -> list[dict[str, Any]]:
