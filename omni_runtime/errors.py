@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Self, cast
 
 from pydantic import BaseModel, ValidationError
@@ -48,6 +49,15 @@ class EngineDeadError(EngineError):
     """A stage did not start or is gone, or the engine was closed."""
 
     summary = "the engine is not running"
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """An `InputError` in it says where the fault is."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -7,14 +7,17 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hf  # Its parts load when they are first used.
+
 from .errors import ConfigError
+from .threads import in_background
 
 Agree = Callable[[str, str], str]
 """Takes a key and a commit, and returns the first commit that any stage offered for that key."""
@@ -57,11 +60,8 @@ def new_agreement() -> Agree:
 
 def use_token_if_none(token: str) -> None:
     """A token that this machine has, in a variable or from a login, is kept."""
-    if not os.environ.get("HF_TOKEN"):
-        from huggingface_hub import get_token
-
-        if get_token() is None:
-            os.environ["HF_TOKEN"] = token
+    if not os.environ.get("HF_TOKEN") and hf.get_token() is None:
+        os.environ["HF_TOKEN"] = token
 
 
 class Repository:
@@ -167,33 +167,29 @@ class Repository:
         return self._snapshots / commit
 
     def _stored_names(self) -> list[str] | None:
-        from huggingface_hub import get_cached_repo_tree
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-        try:
-            return [f.path for f in get_cached_repo_tree(self.name, revision=self._folder.name)]
-        except CachedRepoTreeNotFoundError:
-            return None
+        with suppress(CachedRepoTreeNotFoundError):
+            return [f.path for f in hf.get_cached_repo_tree(self.name, revision=self._folder.name)]
+        return None
 
     @cached_property
     def _names(self) -> list[str]:
         """All the commit's files. Only this list tells one that it lacks from one not yet here."""
-        from huggingface_hub import HfApi, snapshot_download
-
         if names := self._stored_names():
             return names
         commit = self._folder.name
 
         def fetch_list() -> list[str]:
-            snapshot_download(  # It stores the list for the next start.
+            hf.snapshot_download(  # It stores the list for the next start.
                 self.name, revision=commit, allow_patterns="config.json", tqdm_class=_slow_only()
             )
-            return HfApi().list_repo_files(self.name, revision=commit)
+            return hf.HfApi().list_repo_files(self.name, revision=commit)
 
         try:
             self._hub_commit(commit)
-            with self._hub_call():
-                return _in_time(fetch_list)
+            with self._hub_call():  # The hub's client takes no time-out for this question.
+                return in_background(fetch_list).result(4 * _ANSWER_TIMEOUT_S)
         except ConfigError:
             # transformers caches no list, but it does note each file that it did not find.
             absent = self._snapshots.with_name(".no_exist") / commit
@@ -203,19 +199,15 @@ class Repository:
             return [path.relative_to(self._folder).as_posix() for path in files]
 
     def _hub_commit(self, revision: str) -> str:
-        from huggingface_hub import HfApi
-
         with self._hub_call():
-            info = HfApi().model_info(self.name, revision=revision, timeout=_ANSWER_TIMEOUT_S)
+            info = hf.HfApi().model_info(self.name, revision=revision, timeout=_ANSWER_TIMEOUT_S)
             if not _COMMIT.fullmatch(commit := info.sha or ""):
                 raise ValueError("its answer names no commit")
             return commit
 
     def _download(self, commit: str, names: list[str]) -> None:
-        from huggingface_hub import hf_hub_download
-
         def fetch(name: str) -> None:
-            hf_hub_download(self.name, name, revision=commit, tqdm_class=_slow_only())
+            hf.hf_hub_download(self.name, name, revision=commit, tqdm_class=_slow_only())
 
         if missing := [name for name in names if not (self._snapshots / commit / name).is_file()]:
             self._hub_commit(commit)  # A download would try a silent hub for many minutes.
@@ -253,20 +245,6 @@ class Repository:
                 f"`hf download {self.name} config.json --revision {self._revision}`"
             )
         return cause
-
-
-def _in_time(ask: Callable[[], list[str]]) -> list[str]:
-    """For a question that the hub's client cannot be given a time-out for."""
-    answer: Future[list[str]] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(ask())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="hub", daemon=True).start()
-    return answer.result(4 * _ANSWER_TIMEOUT_S)
 
 
 def _slow_only() -> Any:

@@ -7,16 +7,18 @@ import threading
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from cachetools import LRUCache, cachedmethod
+
 from omni_deploy_configs import MODEL_FILES
 
-from ..errors import EngineDeadError, InputError, RequestTimeoutError
+from ..errors import EngineDeadError, InputError, RequestTimeoutError, naming
 from ..media.settings import MediaReading, VideoReading
-from ..media.sources import local_path, open_source
+from ..media.sources import is_url, local_path, open_source
 from ..request.prompts import ParsedPrompt
+from ..threads import in_background
 from .folder import file_sha256
 
 PARALLEL_READS = 8
@@ -33,8 +35,7 @@ class Contents:
     """Safe to call from any thread. A file that many rows name is read once."""
 
     def __init__(self) -> None:
-        self._lock_for = lru_cache(_REMEMBERED)(lambda source: threading.Lock())
-        self._remembered = lru_cache(_REMEMBERED)(lambda source, stamp: self._hash(source))
+        self._hashes, self._hashing = LRUCache[Any, str](_REMEMBERED), threading.Condition()
         self._downloads, self._closed = threading.Semaphore(PARALLEL_READS), Future[Any]()
 
     def close(self) -> None:
@@ -48,13 +49,13 @@ class Contents:
             self._of(source, getattr(limits, kind).max_bytes if limits else None)
             for kind, sources in parsed.prompt.media.items()
             for source in sources
-            if isinstance(source, Path) or _is_url(source)
+            if isinstance(source, Path) or is_url(source)
         ]
         return hashes + ([voice] if (voice := self.of_voice(parsed.voice)) else [])
 
     def of_voice(self, voice: Any) -> str:
         """`UNREADABLE` for a name. An ONNX voice has its config beside it."""
-        source = voice if _is_url(voice) else local_path(voice)
+        source = voice if is_url(voice) else local_path(voice)
         if source is None or not (own := self._of(source)):
             return UNREADABLE
         is_onnx = isinstance(source, Path) and source.suffix == ".onnx"
@@ -74,32 +75,22 @@ class Contents:
         """With files in `folder` for its URLs, so that the model gets the bytes that are hashed."""
         media = {kind: list(sources) for kind, sources in parsed.prompt.media.items()}
         for kind, sources in media.items():
-            for index, url in ((i, source) for i, source in enumerate(sources) if _is_url(source)):
+            for index, url in ((i, source) for i, source in enumerate(sources) if is_url(source)):
                 sources[index] = path = folder / f"{kind}{index}" / "download"
                 path.parent.mkdir()
-                try:
+                with naming(f"{kind} {index}"):
                     download = self._download(url, getattr(limits, kind), timeout)
-                    with download as file, path.open("wb") as copy:
-                        shutil.copyfileobj(file, copy)
-                except InputError as error:
-                    raise InputError(f"{kind} {index}: {error}") from error
+                with download as file, path.open("wb") as copy:
+                    shutil.copyfileobj(file, copy)
         return replace(parsed, prompt=replace(parsed.prompt, media=media))
 
     def _download(
         self, url: str, limits: Any, timeout: float | None = None
     ) -> AbstractContextManager[BinaryIO]:
         """On a thread that can be left behind, so a slow host holds up no time-out or Ctrl-C."""
-        opened = Future[AbstractContextManager[BinaryIO]]()
-
-        def fetch() -> None:
-            try:
-                opened.set_result(open_source(url, limits))
-            except Exception as error:
-                opened.set_exception(error)
-
         with self._downloads:
             if not self._closed.done():
-                threading.Thread(target=fetch, daemon=True).start()
+                opened = in_background(open_source, url, limits)
                 seconds = timeout and min(timeout, threading.TIMEOUT_MAX)
                 wait([opened, self._closed], seconds, FIRST_COMPLETED)
         if self._closed.done():
@@ -108,7 +99,9 @@ class Contents:
             raise RequestTimeoutError(f"it took more than {timeout:g} s to fetch {url}")
         return opened.result()
 
-    def _hash(self, source: Path | str) -> str:
+    @cachedmethod(lambda self: self._hashes, condition=lambda self: self._hashing)
+    def _hash(self, source: Path | str, stamp: object = None) -> str:
+        """A file is read again once its `stamp` has changed."""
         if isinstance(source, Path):
             return file_sha256(source)[:16]
         widest_limits = VideoReading()
@@ -117,19 +110,15 @@ class Contents:
         return UNREADABLE
 
     def _of(self, source: Path | str, max_bytes: int | None = None) -> str:
-        with suppress(OSError, ValueError), self._lock_for(source):
+        with suppress(OSError, ValueError):
             if isinstance(source, str):
-                return self._remembered(source, None)
+                return self._hash(source)
             status = source.stat()
             if source.is_file() and status.st_size <= (max_bytes or status.st_size):
                 stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-                return self._remembered(source, stamp)
+                return self._hash(source, stamp)
         return UNREADABLE
 
 
 def has_urls(parsed: ParsedPrompt) -> bool:
-    return any(_is_url(source) for sources in parsed.prompt.media.values() for source in sources)
-
-
-def _is_url(source: Any) -> bool:
-    return isinstance(source, str) and source[:6].lower().startswith(("http:", "https:"))
+    return any(is_url(source) for sources in parsed.prompt.media.values() for source in sources)

@@ -1,17 +1,16 @@
 """Where encoded media come from: paths, bytes, file objects, data URLs and http(s) URLs."""
 
 import base64
-import http.client
 import io
-import math
 import os
 import tempfile
 import threading
-import time
 import urllib.parse
 import urllib.request
 import weakref
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,7 +21,6 @@ from .settings import AudioReading, ImageReading, VideoReading, check_limit
 
 _Settings = ImageReading | AudioReading | VideoReading
 
-_SILENCE_TIMEOUT_S, _DOWNLOAD_TIMEOUT_S = 30, 600
 _BLOCK_BYTES, _IN_MEMORY_BYTES = 2**20, 2**25
 _BASE64_SLICE, _URL_SAFE = 2**17, str.maketrans("-_", "+/")
 _FILE_OBJECT_LOCK = threading.Lock()
@@ -70,72 +68,75 @@ def _checked(source: Any, settings: _Settings) -> BinaryIO:
 
 def local_path(source: Any) -> Path | None:
     """The file that a source names, if it names one."""
-    scheme = _scheme(source) if isinstance(source, str) else ""
-    if not isinstance(source, str | os.PathLike) or scheme in ("data", "http", "https"):
+    if not isinstance(source, str | os.PathLike) or is_url(source) or is_data_url(source):
         return None
     with suppress(ValueError):  # Such a name fails when it is opened.
-        if isinstance(source, str) and scheme == "file":
+        if isinstance(source, str) and source[:5].lower() == "file:":
             source = urllib.request.url2pathname(urllib.parse.urlparse(source).path)
         source = os.path.expanduser(source)  # noqa: PTH111 (Path's raises on '~name.jpg')
     return Path(source)
 
 
-def _scheme(source: str) -> str:
-    return source[:6].partition(":")[0].lower() if ":" in source[:6] else ""
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and source[:6].lower().startswith(("http:", "https:"))
+
+
+def is_data_url(source: object) -> bool:
+    return isinstance(source, str) and source[:5].lower() == "data:"
+
+
+@contextmanager
+def failing_to(action: str) -> Iterator[None]:
+    """A file that cannot be opened or read is bad input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot {action}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _open(source: Any, settings: _Settings) -> BinaryIO:
-    if hasattr(source, "read"):
-        return _copy_of(source, settings)
+    check_size = partial(check_limit, settings, "bytes")
+    if hasattr(source, "read"):  # From its start, and left open: several prompts may hold it.
+        with failing_to("read the file object"), _FILE_OBJECT_LOCK:
+            if hasattr(source, "seekable") and source.seekable():
+                source.seek(0, io.SEEK_END)
+                check_size(source.tell())
+                source.seek(0)
+            return _spooled(_blocks_of(source), settings)
     if isinstance(source, bytes | bytearray):
-        check_limit(settings, "bytes", len(source))
+        check_size(len(source))
         return io.BytesIO(source)
     if (path := local_path(source)) is not None:
-        try:
+        with failing_to(f"open '{str(source)[:200]}'"):
             if path.is_file():
                 return path.open("rb")
             with path.open("rb") as pipe:
-                return _spooled(pipe, settings)
-        except InputError:
-            raise
-        except (OSError, ValueError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            raise InputError(f"cannot open '{str(source)[:200]}': {cause}") from error
-    if _scheme(source) != "data":
-        return _download(source, settings)
-    check_limit(settings, "bytes", (len(source) - source.find(",")) * 0.73)  # It may have newlines.
+                return _spooled(_blocks_of(pipe), settings)
+    if is_url(source):
+        from .download import download  # A stage's process has no use for an HTTP library.
+
+        with failing_to(f"fetch {source}"), closing(download(source, check_size)) as blocks:
+            return _spooled(blocks, settings)
+    check_size((len(source) - source.find(",")) * 0.73)  # It may have newlines.
     return io.BytesIO(decode_data_url(source))
 
 
-def _spooled(stream: Any, settings: _Settings, deadline: float = math.inf) -> BinaryIO:
+def _blocks_of(stream: Any) -> Iterator[bytes]:
+    if not isinstance(stream.read(0), bytes):
+        raise InputError("a file object must be opened in binary mode")
+    while block := stream.read(_BLOCK_BYTES):
+        yield block
+
+
+def _spooled(blocks: Iterable[bytes], settings: _Settings) -> BinaryIO:
     """A copy, on disk if it is large."""
     copy: Any = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115 (it is returned)
-    read = getattr(stream, "read1", stream.read)  # Returns early, so the deadline is looked at.
-    while block := read(_BLOCK_BYTES):
-        if not isinstance(block, bytes):
-            raise InputError("a file object must be opened in binary mode")
+    for block in blocks:
         check_limit(settings, "bytes", copy.tell() + len(block))
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"it takes more than {_DOWNLOAD_TIMEOUT_S} s")
         copy.write(block)
     return copy
-
-
-def _copy_of(file: Any, settings: _Settings) -> BinaryIO:
-    """From its start, and left open: several prompts may hold the same file object."""
-    try:
-        with _FILE_OBJECT_LOCK:
-            if hasattr(file, "seekable") and file.seekable():
-                file.seek(0, io.SEEK_END)
-                check_limit(settings, "bytes", file.tell())
-                file.seek(0)
-            return _spooled(file, settings)
-    except InputError:
-        raise
-    except UnicodeDecodeError as error:
-        raise InputError("a file object must be opened in binary mode") from error
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the file object: {error}") from error
 
 
 def decode_data_url(url: str) -> bytes:
@@ -163,21 +164,6 @@ def decode_base64(data: str, start: int = 0) -> bytes:
         return b"".join([*pieces, base64.b64decode(rest.translate(_URL_SAFE), validate=True)])
     except ValueError as error:
         raise InputError(f"the data is not valid base64: {error}") from error
-
-
-def _download(url: str, settings: _Settings) -> BinaryIO:
-    try:
-        escaped = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
-        request = urllib.request.Request(escaped, headers={"User-Agent": "omni-runtime"})
-        with urllib.request.urlopen(request, timeout=_SILENCE_TIMEOUT_S) as response:
-            announced = getattr(response, "length", None) or 0
-            check_limit(settings, "bytes", announced)
-            file = _spooled(response, settings, time.monotonic() + _DOWNLOAD_TIMEOUT_S)
-        if file.tell() < announced:
-            raise OSError(f"it was cut off after {file.tell():,} of {announced:,} bytes")
-        return file
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise InputError(f"cannot fetch {url}: {error}") from error
 
 
 def as_array(source: Any, accepted: str) -> np.ndarray:

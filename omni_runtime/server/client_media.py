@@ -4,14 +4,13 @@ import asyncio
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
-from ..errors import InputError
-from ..media.sources import decode_data_url
+from ..errors import InputError, naming
+from ..media.sources import decode_data_url, failing_to, is_data_url, is_url
 from .download import download
 from .errors import ApiError
 from .settings import ServerSettings
@@ -34,12 +33,12 @@ class ClientMedia:
         """Each is given with the name by which an error tells of it."""
         found, elsewhere = {}, {}
         for name, source in sources.items():
-            with _named(name):
+            with naming(name):
                 if isinstance(source, bytes):
                     found[name] = source
                 elif not isinstance(source, str):  # A list could hold paths, as a video's frames.
                     raise InputError("it must be a URL, as a string")
-                elif source[:5].lower() == "data:":
+                elif is_data_url(source):
                     found[name] = await off_loop_if_large(len(source), decode_data_url, source)
                 else:
                     elsewhere[name] = source
@@ -58,8 +57,8 @@ class ClientMedia:
 
     async def _fetch(self, name: str, source: str) -> bytes:
         async with self._turns:
-            with _named(name):
-                if source[:6].lower().startswith(("http:", "https:")):
+            with naming(name):
+                if is_url(source):
                     return await download(source, self._settings, self._share.take)
                 return await self._read_file(source)
 
@@ -75,24 +74,12 @@ class ClientMedia:
                 "--allowed-local-media-path"
             )
         named = source if source[0] == "/" else unquote(_LOCAL_URL.sub("", source, count=1))
-        try:
-            with await asyncio.to_thread(_open_allowed, allowed, named) as file:
-                size = os.fstat(file.fileno()).st_size
-                await self._share.take(size)
-                return await asyncio.to_thread(file.read, size)
-        except InputError:
-            raise
-        except (OSError, ValueError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            raise InputError(f"cannot open '{named[:200]}': {cause}") from None
-
-
-@contextmanager
-def _named(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+        with (
+            failing_to(f"open '{named[:200]}'"),
+            await asyncio.to_thread(_open_allowed, allowed, named) as file,
+        ):
+            await self._share.take(size := os.fstat(file.fileno()).st_size)
+            return await asyncio.to_thread(file.read, size)
 
 
 def _open_allowed(allowed: Path, named: str) -> BinaryIO:

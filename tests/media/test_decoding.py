@@ -97,7 +97,7 @@ def test_a_download_that_breaks_off_is_refused(tmp_path, server, monkeypatch):
     soundfile.write(tmp_path / "a.mp3", TONE, 16000)
     handler = http.server.SimpleHTTPRequestHandler
     monkeypatch.setattr(handler, "copyfile", lambda _, source, sink: sink.write(source.read(900)))
-    with pytest.raises(InputError, match=r"cannot fetch .* cut off after 900 of"):
+    with pytest.raises(InputError, match=r"cannot fetch .*received 900 bytes, expected"):
         load_audio(f"{server}/a.mp3")
 
 

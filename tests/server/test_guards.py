@@ -1,6 +1,5 @@
 """What a client may not do. Every address here is this process's own, or is never connected to."""
 
-import asyncio
 import base64
 import os
 import socket
@@ -10,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from ipaddress import ip_network
 from unittest.mock import Mock
 
+import httpx2
 import openai
 import pytest
 from client_calls import ask, clip, picture, speak
@@ -50,23 +50,21 @@ def files():
 @pytest.fixture(autouse=True)
 def names(monkeypatch, files):
     """Look-ups come from this table, and the server can connect to `files` and nothing else."""
-    table, connect = (
-        {"files.test": ["127.0.0.1"], "127.0.0.1": ["127.0.0.1"]},
-        asyncio.open_connection,
-    )
+    table = {"files.test": ["127.0.0.1"], "127.0.0.1": ["127.0.0.1"]}
+    send = httpx2.AsyncHTTPTransport.handle_async_request
 
     def look_up(host, port, *_, **__):
         if host not in table:
             raise socket.gaierror("no such name")
         return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (ip, port)) for ip in table[host]]
 
-    async def only_to_files(host, port, **options):
-        if (host, port) != files.server_address:
-            raise OSError(f"would connect to {host}")
-        return await connect(host, port, **options)
+    async def only_to_files(transport, request):
+        if (request.url.host, request.url.port) != files.server_address:
+            raise httpx2.ConnectError(f"would connect to {request.url.host}")
+        return await send(transport, request)
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setattr(asyncio, "open_connection", only_to_files)
+    monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", only_to_files)
     files.asked.clear()
     return table
 
