@@ -4,10 +4,12 @@ import hashlib
 import json
 import shutil
 import threading
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 from cachetools import LRUCache, cachedmethod
@@ -69,20 +71,26 @@ class Contents:
             hashes = zip(paths, pool.map(self._of, paths), strict=True)
             return short_hash({path.relative_to(folder).as_posix(): own for path, own in hashes})
 
+    @contextmanager
     def downloaded(
-        self, parsed: ParsedPrompt, limits: MediaReading, folder: Path, timeout: float | None
-    ) -> ParsedPrompt:
-        """With files in `folder` for its URLs, so that the model gets the bytes that are hashed."""
-        media = {kind: list(sources) for kind, sources in parsed.prompt.media.items()}
-        for kind, sources in media.items():
-            for index, url in ((i, source) for i, source in enumerate(sources) if is_url(source)):
-                sources[index] = path = folder / f"{kind}{index}" / "download"
-                path.parent.mkdir()
-                with naming(f"{kind} {index}"):
-                    download = self._download(url, getattr(limits, kind), timeout)
-                with download as file, path.open("wb") as copy:
-                    shutil.copyfileobj(file, copy)
-        return replace(parsed, prompt=replace(parsed.prompt, media=media))
+        self, parsed: ParsedPrompt, limits: MediaReading, timeout: float | None
+    ) -> Iterator[ParsedPrompt]:
+        """With temporary files for its URLs, so that the model gets the bytes that are hashed."""
+
+        def as_file(kind: str, index: int, url: str) -> Path:
+            with naming(f"{kind} {index}"):
+                download = self._download(url, getattr(limits, kind), timeout)
+            folder = folders.enter_context(TemporaryDirectory(prefix="omni-runtime-"))
+            with download as file, (path := Path(folder, "download")).open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+            return path
+
+        with ExitStack() as folders:
+            media = {
+                kind: [as_file(kind, i, s) if is_url(s) else s for i, s in enumerate(sources)]
+                for kind, sources in parsed.prompt.media.items()
+            }
+            yield replace(parsed, prompt=replace(parsed.prompt, media=media))
 
     def _download(
         self, url: str, limits: Any, timeout: float | None = None
@@ -118,7 +126,3 @@ class Contents:
                 stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
                 return self._hash(source, stamp)
         return UNREADABLE
-
-
-def has_urls(parsed: ParsedPrompt) -> bool:
-    return any(is_url(source) for sources in parsed.prompt.media.values() for source in sources)

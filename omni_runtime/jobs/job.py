@@ -7,20 +7,16 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from ..api.omni import Omni
 from ..errors import EngineGenerateError, InputError
-from ..media.settings import MediaReading
 from ..request.outputs import OmniRequestOutput
-from .contents import has_urls
 from .cuts import ending_of, why_cut
 from .fingerprints import Fingerprints
 from .folder import Draft
@@ -117,12 +113,11 @@ class Job:
         self, omni: Omni, pool: ThreadPoolExecutor, plan: Plan, max_in_flight: int
     ) -> Iterator[_Answer]:
         todo = (entry for entry in self.requests if entry[0].id not in plan.done)
-        limits = omni.stage_configs[0].media_io_kwargs
         live: set[Future[_Answer]] = set()
         while True:
             for row, request in islice(todo, max_in_flight - len(live)):
                 stem = "" if row.id is None else plan.stems.of(row.id)
-                live.add(pool.submit(self._answer, omni, limits, row, request, stem))
+                live.add(pool.submit(self._answer, omni, row, request, stem))
             if not live:
                 return
             finished, live = wait(live, return_when=FIRST_COMPLETED)
@@ -130,13 +125,11 @@ class Job:
             for future in sorted(finished, key=lambda future: future.exception() is not None):
                 yield future.result()
 
-    def _answer(
-        self, omni: Omni, limits: MediaReading, row: Row, request: Request | None, stem: str
-    ) -> _Answer:
+    def _answer(self, omni: Omni, row: Row, request: Request | None, stem: str) -> _Answer:
         error, media, items = row.error, list[str](), list[OmniRequestOutput]()
         try:
             if request is not None:
-                media, items = self._generate(omni, limits, request)
+                media, items = self._generate(omni, request)
         except (InputError, EngineGenerateError) as failure:
             error = str(failure).removeprefix("prompt 0: ")
         about_row: Record = {"id": row.id, "source": row.place, "error": error}
@@ -157,15 +150,11 @@ class Job:
             self.results.folder.note(drafts)
         return _Answer(about_row, reply, drafts)
 
-    def _generate(
-        self, omni: Omni, limits: MediaReading, request: Request
-    ) -> tuple[list[str], list[OmniRequestOutput]]:
+    def _generate(self, omni: Omni, request: Request) -> tuple[list[str], list[OmniRequestOutput]]:
         (parsed, sampling), contents = request, self.fingerprints.contents
-        with ExitStack() as stack:
-            if has_urls(parsed):
-                folder = stack.enter_context(TemporaryDirectory(prefix="omni-runtime-"))
-                timeout = parsed.timeout or omni._config.pipeline.request_timeout
-                parsed = contents.downloaded(parsed, limits, Path(folder), timeout)
+        limits = omni._config.stages[0].media_io_kwargs
+        timeout = parsed.timeout or omni._config.pipeline.request_timeout
+        with contents.downloaded(parsed, limits, timeout) as parsed:
             # Hashed first: if a file changes meanwhile, the next run sees the result as stale.
             media = contents.of_request(parsed, limits)
             prompts: list[Any] = [parsed]
