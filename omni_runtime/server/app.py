@@ -131,7 +131,7 @@ def _add_operations(app: FastAPI, service: Service) -> None:
         state = {}
         with suppress(EngineDeadError):
             state = await service.status()
-        text = await asyncio.to_thread(service.metrics.render, state)
+        text = await asyncio.to_thread(service.metrics.render, state, len(service.in_flight))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 

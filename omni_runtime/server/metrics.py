@@ -1,7 +1,6 @@
 """Prometheus metrics: counted from each request's deltas, or read from the engine's status."""
 
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import aclosing
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +24,7 @@ _EDGE = ("from_stage", "from_replica", "to_stage", "to_replica")
 _Table = Mapping[str, tuple[Any, str, str]]
 """By a key of the status: the metric's type, name and meaning."""
 _OF_REQUESTS: _Table = {
+    "in_flight": (GaugeMetricFamily, "http_requests_in_flight", "Requests being served"),
     "running": (GaugeMetricFamily, "num_requests_running", "Requests in the stages"),
     "waiting": (GaugeMetricFamily, "num_requests_waiting", "Requests queued for the stages"),
 }
@@ -47,8 +47,8 @@ _OF_EDGES: _Table = {
 
 
 class Metrics:
-    def __init__(self, model: str, stages: list[StageConfig], in_flight: Callable[[], int]) -> None:
-        self._model, self._in_flight = model, in_flight
+    def __init__(self, model: str, stages: list[StageConfig]) -> None:
+        self._model = model
         self._stage_names = {stage.stage_id: stage.name for stage in stages}
         self._registry = CollectorRegistry()
         disable_created_metrics()  # They would be a further series beside each counter.
@@ -74,19 +74,7 @@ class Metrics:
     def count_response(self, route: str, status: int) -> None:
         self._responses.labels(self._model, route, status).inc()
 
-    async def observed(
-        self, deltas: AsyncGenerator[OmniRequestOutput, None]
-    ) -> AsyncGenerator[OmniRequestOutput, None]:
-        finals = []
-        async with aclosing(deltas):
-            async for delta in deltas:
-                if delta.finished:
-                    finals.append(delta)
-                yield delta
-        if finals:
-            self._observe(finals)
-
-    def _observe(self, finals: list[OmniRequestOutput]) -> None:
+    def count_reply(self, finals: list[OmniRequestOutput]) -> None:
         model, totals = self._model, finals[-1].metrics
         self._prompt_tokens.labels(model).inc(totals["num_tokens_in"])
         self._reply_tokens.labels(model).inc(totals["num_tokens_out"])
@@ -104,34 +92,30 @@ class Metrics:
                 self._audio.labels(*labels).inc(seconds)
                 self._factor.labels(*labels).observe(final.metrics["e2e_ms"] / 1000 / seconds)
 
-    def render(self, status: dict[str, Any]) -> bytes:
+    def render(self, status: dict[str, Any], in_flight: int) -> bytes:
         """`status` is empty if the engine has none to give."""
-        families = [*self._registry.collect(), *self._from_status(status)]
+        requests = {"in_flight": in_flight, **status.get("requests", {})}
+        replicas = {
+            (stage["stage_id"], stage["name"], index): own | {"up": own["state"] == "running"}
+            for stage in status.get("stages", ())
+            for index, own in enumerate(stage["replicas"])
+        }
+        edges = {_ends(edge): edge for edge in status.get("edges", ())}
+        families = [
+            *self._registry.collect(),
+            *self._families(_OF_REQUESTS, (), {(): requests}),
+            *self._families(_OF_REPLICAS, _REPLICA, replicas),
+            *self._families(_OF_EDGES, _EDGE, edges),
+        ]
         collector: Any = SimpleNamespace(collect=lambda: families)
         return generate_latest(collector)
 
-    def _from_status(self, status: dict[str, Any]) -> Iterator[Metric]:
-        own = {"count": (GaugeMetricFamily, "http_requests_in_flight", "Requests being served")}
-        yield from self._families(own, (), [((), {"count": self._in_flight()})])
-        yield from self._families(_OF_REQUESTS, (), [((), status.get("requests", {}))])
-        replicas = [
-            (
-                (stage["stage_id"], stage["name"], index),
-                replica | {"up": replica["state"] == "running"},
-            )
-            for stage in status.get("stages", ())
-            for index, replica in enumerate(stage["replicas"])
-        ]
-        yield from self._families(_OF_REPLICAS, _REPLICA, replicas)
-        edges = [(_ends(edge), edge) for edge in status.get("edges", ())]
-        yield from self._families(_OF_EDGES, _EDGE, edges)
-
     def _families(
-        self, table: _Table, labels: tuple[str, ...], rows: list[tuple[Any, dict[str, Any]]]
+        self, table: _Table, labels: tuple[str, ...], rows: dict[Any, dict[str, Any]]
     ) -> Iterator[Metric]:
         for key, (kind, name, meaning) in table.items():
             family = kind(f"omni_{name}", meaning, labels=("model_name", *labels))
-            for place, values in rows:
+            for place, values in rows.items():
                 if key in values:
                     family.add_metric([self._model, *map(str, place)], values[key])
             yield family

@@ -4,12 +4,15 @@ import asyncio
 import hashlib
 import os
 import re
+import sys
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from cachetools import TTLCache
 
 from ..api.async_omni import AsyncOmni
 from ..errors import suggest
@@ -19,18 +22,21 @@ from ..request.sampling_params import SamplingParams
 from .client_media import ClientMedia
 from .errors import ApiError
 from .metrics import Metrics
-from .routes.transcripts import Transcripts
+from .routes.fields import PromptFields
 from .settings import ServerSettings
 from .transport.budget import Budget, Share
 from .transport.encoding import off_loop_if_large, to_json
 from .transport.exchange import Exchange
 
+TRANSCRIPT_LIFETIME_S = 24 * 3600
+_TRANSCRIPTS_BYTES, _ENTRY_BYTES = 64_000_000, 400
 # OpenAI's own names. Its clients must give one.
 _STOCK_VOICES = frozenset(
     "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
 )
 _NAMES_A_CLIP = re.compile(r"/|(data|https?|file):", re.IGNORECASE)
 
+_Request = TypeVar("_Request", bound=PromptFields)
 Deltas = aclosing[AsyncGenerator[OmniRequestOutput, None]]
 """One request's. Leaving the context early aborts it in every stage."""
 
@@ -45,21 +51,26 @@ class Service:
         self.output_types = [stage.final_output_type for stage in stages if stage.final_output_type]
         self.voices = omni.voices
         self.created = int(time.time())
-        self.transcripts = Transcripts()
+        self.transcripts = TTLCache[str, str](
+            _TRANSCRIPTS_BYTES,
+            TRANSCRIPT_LIFETIME_S,
+            getsizeof=lambda text: sys.getsizeof(text) + _ENTRY_BYTES,
+        )
+        """The words of recent spoken replies. OpenAI's clients send only a reply's id back."""
         self.budget = Budget(settings)
         self.stopped = False
         self._max_requests = config.pipeline.max_requests
-        self._in_flight: dict[asyncio.Task[None], Exchange] = {}
+        self.in_flight: dict[asyncio.Task[None], Exchange] = {}
         self._asking: asyncio.Task[dict[str, Any]] | None = None
-        self.metrics = Metrics(self.model_names[0], stages, lambda: len(self._in_flight))
+        self.metrics = Metrics(self.model_names[0], stages)
 
     def admit(
         self, exchange: Exchange, work: Callable[[], Coroutine[Any, Any, None]]
     ) -> asyncio.Task[None]:
-        taken = len(self._in_flight)
+        taken = len(self.in_flight)
         if taken >= self._max_requests and not exchange.is_uploading:
             # Uploads that crawl, or wait for memory, must not keep small requests out.
-            uploading = sum(other.is_uploading for other in self._in_flight.values())
+            uploading = sum(other.is_uploading for other in self.in_flight.values())
             taken -= min(uploading, self._max_requests)
         if taken >= self._max_requests:
             raise ApiError(
@@ -69,15 +80,20 @@ class Service:
                 code="too_many_requests",
             )
         task = asyncio.create_task(work())
-        self._in_flight[task] = exchange
-        task.add_done_callback(self._in_flight.pop)
+        self.in_flight[task] = exchange
+        task.add_done_callback(self.in_flight.pop)
         return task
 
     def stop(self) -> None:
         """End the requests that are still under way, each with an error."""
         self.stopped = True
-        for task in self._in_flight:
+        for task in self.in_flight:
             task.cancel()
+
+    async def read_request(self, exchange: Exchange, form: type[_Request]) -> _Request:
+        request = await off_loop_if_large(exchange.share.size, form.from_body, exchange.take_body())
+        self.check_model(request.model)
+        return request
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self._accepted_names:
@@ -153,16 +169,20 @@ class Service:
         given: Any = prompt
         request_id = f"{kind}-{exchange.id}"
         deltas = self.omni.generate(given, None, request_id, sampling_params_list=sampling)
-        return aclosing(_releasing(exchange.share, self.metrics.observed(deltas)))
+        return aclosing(self._watched(deltas, exchange.share))
 
-
-async def _releasing(
-    share: Share, deltas: AsyncGenerator[OmniRequestOutput, None]
-) -> AsyncGenerator[OmniRequestOutput, None]:
-    async with aclosing(deltas):
-        async for delta in deltas:
-            share.release()
-            yield delta
+    async def _watched(
+        self, deltas: AsyncGenerator[OmniRequestOutput, None], share: Share
+    ) -> AsyncGenerator[OmniRequestOutput, None]:
+        finals = []
+        async with aclosing(deltas):
+            async for delta in deltas:
+                share.release()
+                if delta.finished:
+                    finals.append(delta)
+                yield delta
+        if finals:
+            self.metrics.count_reply(finals)
 
 
 def _without_folders(model: str) -> str:

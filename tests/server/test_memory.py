@@ -182,7 +182,7 @@ def test_uploads_in_every_place_do_not_keep_a_small_request_out():
         stalled_upload(server, MB, 10),
         stalled_upload(server, MB, 10),
     ):
-        wait_until(lambda: len(server.server.service._in_flight) == 2)
+        wait_until(lambda: len(server.server.service.in_flight) == 2)
         assert ask(server).choices[0].finish_reason == "stop"
         assert server.http.post(CHAT, content=bytes(MB)).status_code == 429
 

@@ -17,7 +17,8 @@ from serving import serving
 
 from omni_runtime import AsyncOmni
 from omni_runtime.samples import sample_image
-from omni_runtime.server.routes.transcripts import Transcripts
+from omni_runtime.server.service import Service
+from omni_runtime.server.settings import ServerSettings
 
 CONTAINERS = {"wav": "wav", "flac": "flac", "mp3": "mp3", "opus": "ogg", "aac": "aac"}
 
@@ -223,12 +224,12 @@ def test_an_earlier_spoken_reply_goes_back_as_its_words(server):
         )
 
 
-def test_the_least_recently_used_transcript_is_forgotten():
-    transcripts = Transcripts(max_bytes=25_000)
+def test_the_least_recently_used_transcript_is_forgotten(server):
+    transcripts = Service(server.omni, ServerSettings()).transcripts
     for name in "abc":
-        transcripts.keep(name, name * 10_000)
-        assert transcripts.find("a")
-    assert (transcripts.find("b"), transcripts.find("c")) == (None, "c" * 10_000)
+        transcripts[name] = name * 25_000_000
+        assert transcripts.get("a")
+    assert sorted(transcripts) == ["a", "c"]
 
 
 def test_vllm_omnis_style(server):

@@ -2,9 +2,8 @@
 
 import asyncio
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
-from itertools import chain
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -43,6 +42,8 @@ class AudioFile:
     def __init__(self, audio_format: str) -> None:
         self._format, self._pcm, self._file = audio_format, Spool(), Spool()
         self.num_samples = 0
+        if audio_format == "wav":
+            self._pcm.append(_wav_header(None))
 
     async def add(self, samples: np.ndarray) -> None:
         self._pcm.append(await off_loop_if_large(samples.nbytes, _pcm, samples))
@@ -53,8 +54,10 @@ class AudioFile:
         if self._format in _COMPRESSED:
             await asyncio.to_thread(self._compress)
             return self._file.drain()
-        header = _wav_header(len(self._pcm)) if self._format == "wav" else b""
-        return _in_threes(chain([header], self._pcm.drain()))
+        if self._format == "wav":
+            self._pcm.file.seek(0)
+            self._pcm.file.write(_wav_header(2 * self.num_samples))
+        return self._pcm.drain()
 
     def _compress(self) -> None:
         compressor = _Compressor(self._file.file, self._format)
@@ -66,16 +69,6 @@ class AudioFile:
     def close(self) -> None:
         self._pcm.close()
         self._file.close()
-
-
-def _in_threes(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
-    for piece in pieces:
-        data = rest + piece
-        cut = len(data) - len(data) % 3
-        rest = data[cut:]
-        yield data[:cut]
-    yield rest
 
 
 class AudioStream:

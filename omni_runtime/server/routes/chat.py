@@ -11,7 +11,7 @@ import numpy as np
 
 from ...request.outputs import CompletionOutput, OmniRequestOutput
 from ...stage import SAMPLE_RATE, Logprob
-from ..service import Deltas, Service
+from ..service import TRANSCRIPT_LIFETIME_S, Service
 from ..transport.encoding import (
     END_OF_EVENTS,
     LongJson,
@@ -26,7 +26,6 @@ from ..transport.spool import Spool
 from .audio_formats import AudioFile, AudioStream
 from .chat_request import ChatRequest
 from .endings import ending
-from .transcripts import LIFETIME_S
 
 _Deltas = AsyncIterator[OmniRequestOutput]
 _KIND = "chatcmpl"
@@ -34,20 +33,7 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity.
 
 
 async def chat_completions(service: Service, exchange: Exchange) -> None:
-    reply, generation = await _begin(service, exchange)
-    async with generation as deltas:
-        try:
-            await reply.send(deltas, exchange)
-        finally:  # A reply that its listener cut short belongs to the history too.
-            if reply.spoken and exchange.media_type:
-                service.transcripts.keep(reply.audio_id, reply.text)
-
-
-async def _begin(service: Service, exchange: Exchange) -> tuple["_Reply", Deltas]:
-    """The request and its base64 are freed on return."""
-    size = exchange.share.size
-    request = await off_loop_if_large(size, ChatRequest.from_body, exchange.take_body())
-    service.check_model(request.model)
+    request = await service.read_request(exchange, ChatRequest)
     reply, sampling = _Reply(service, request, exchange.id), request.sampling()
     prompt = await service.guarded_prompt(
         exchange,
@@ -57,12 +43,18 @@ async def _begin(service: Service, exchange: Exchange) -> tuple["_Reply", Deltas
     )
     # Only a later stage can refuse a clip, and that should still be a 400.
     reply.waits_for_audio = isinstance(prompt.voice, bytes)
-    return reply, service.generate(exchange, prompt, sampling, _KIND)
+    async with service.generate(exchange, prompt, sampling, _KIND) as deltas:
+        del request, prompt  # They hold the media, and a reply can be long.
+        try:
+            await (reply.stream if reply.is_streamed else reply.send_whole)(deltas, exchange)
+        finally:  # A reply that its listener cut short belongs to the history too.
+            if reply.spoken and exchange.media_type:
+                service.transcripts[reply.audio_id] = reply.text
 
 
 class _Reply:
     def __init__(self, service: Service, request: ChatRequest, request_id: str) -> None:
-        self._is_streamed, self._with_usage = request.stream, request.stream_options.include_usage
+        self.is_streamed, self._with_usage = request.stream, request.stream_options.include_usage
         self._with_logprobs, self._top_logprobs = request.logprobs, request.top_logprobs
         self.waits_for_audio = False
         self._vllm_style = service.settings.response_style == "vllm-omni"
@@ -70,6 +62,7 @@ class _Reply:
         for kind in asked:
             service.require_output(kind, "modalities")
         self.spoken, self._written = "audio" in asked, "text" in asked
+        self._has_audio_field = self.spoken and not self._vllm_style
         # Speech comes with its transcript.
         self.outputs: list[str] = list(service.output_types) if self.spoken else ["text"]
         raw = request.stream and not self._vllm_style
@@ -81,7 +74,7 @@ class _Reply:
             "created": int(time.time()),
             "model": request.model or service.model_names[0],
         }
-        self._expires_at = int(time.time()) + LIFETIME_S
+        self._expires_at = int(time.time()) + TRANSCRIPT_LIFETIME_S
         self._texts: list[str] = []
         self._finals: list[OmniRequestOutput] = []
 
@@ -89,10 +82,7 @@ class _Reply:
     def text(self) -> str:
         return "".join(self._texts)
 
-    async def send(self, deltas: _Deltas, exchange: Exchange) -> None:
-        if self._is_streamed:
-            await self._stream(deltas, exchange)
-            return
+    async def send_whole(self, deltas: _Deltas, exchange: Exchange) -> None:
         with closing(AudioFile(self._format)) as audio, closing(Spool()) as logprobs:
             async for delta in deltas:
                 if (samples := self._take(delta)) is not None:
@@ -122,11 +112,10 @@ class _Reply:
         totals = {"usage": self._usage(), "metrics": self._finals[-1].metrics}
         return self._head | {"choices": [choice]} | totals
 
-    async def _stream(self, deltas: _Deltas, exchange: Exchange) -> None:
+    async def stream(self, deltas: _Deltas, exchange: Exchange) -> None:
         audio = AudioStream(self._format)
         opening: dict[str, Any] = {"role": "assistant", "content": "" if self._written else None}
-        own_audio = self.spoken and not self._vllm_style
-        if own_audio:
+        if self._has_audio_field:
             opening["audio"] = {"id": self.audio_id, "data": "", "transcript": ""}
         unsent = [self._event(opening)]
         async for delta in deltas:
@@ -138,7 +127,7 @@ class _Reply:
             if not self.waits_for_audio and unsent:
                 await exchange.write(b"".join(unsent))
                 unsent.clear()
-        if own_audio:
+        if self._has_audio_field:
             last = {"data": "", "transcript": "", "expires_at": self._expires_at}
             unsent.append(self._event({"audio": last}, "audio"))
         metrics = self._finals[-1].metrics
@@ -158,7 +147,7 @@ class _Reply:
 
     def _text_event(self, part: CompletionOutput) -> bytes:
         delta: dict[str, Any] = {"content": part.text} if self._written else {}
-        if self.spoken and not self._vllm_style:
+        if self._has_audio_field:
             delta["audio"] = {"data": "", "transcript": part.text}
         if logprobs := self._logprobs(part):
             return self._event(delta, logprobs={"content": logprobs})

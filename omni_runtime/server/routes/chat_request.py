@@ -1,5 +1,6 @@
 """The body of POST /v1/chat/completions, read into a prompt and sampling values."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -9,7 +10,6 @@ from ...request.sampling_params import SamplingParams
 from ..errors import ApiError, unsupported
 from .audio_formats import AudioFormat
 from .fields import PromptFields, Voice, check_small, sampling_params
-from .transcripts import Transcripts
 
 _TEMPLATE_KEYS = {"use_tts_template": "use_tts", "enable_thinking": "enable_thinking"}
 _MAX_STAGES = 64
@@ -92,7 +92,7 @@ class ChatRequest(PromptFields):
         entries = [entry or {} for entry in self.sampling_params_list or [None]]
         return [sampling_params(entry) for entry in (entries[0] | first, *entries[1:])]
 
-    def prompt(self, modalities: list[str], transcripts: Transcripts) -> dict[str, Any]:
+    def prompt(self, modalities: list[str], transcripts: Mapping[str, str]) -> dict[str, Any]:
         options = dict(self.mm_processor_kwargs)
         for key, value in self.chat_template_kwargs.items():
             if key not in _TEMPLATE_KEYS:
@@ -110,7 +110,7 @@ class ChatRequest(PromptFields):
         }
 
 
-def _with_words(message: Any, place: str, transcripts: Transcripts) -> Any:
+def _with_words(message: Any, place: str, transcripts: Mapping[str, str]) -> Any:
     """An earlier spoken reply goes back to the model as its transcript."""
     if not isinstance(message, dict):
         return message
@@ -121,7 +121,7 @@ def _with_words(message: Any, place: str, transcripts: Transcripts) -> Any:
         return message
     if not isinstance(audio, dict):
         raise ApiError(f"{place}.audio must be an object with an 'id'", f"{place}.audio")
-    words = audio.get("transcript") or transcripts.find(str(audio.get("id")))
+    words = audio.get("transcript") or transcripts.get(str(audio.get("id")))
     if words is None:
         raise ApiError(
             f"{place}: this server has no spoken reply with the id {audio.get('id')!r}, or no "

@@ -11,7 +11,7 @@ from ...errors import EngineGenerateError
 from ...request.outputs import OmniRequestOutput
 from ...stage import SAMPLE_RATE
 from ..errors import ApiError
-from ..service import Deltas, Service
+from ..service import Service
 from ..transport.encoding import event, off_loop_if_large
 from ..transport.exchange import Exchange
 from .audio_formats import MEDIA_TYPES, AudioFile, AudioFormat, AudioStream, Tempo
@@ -49,25 +49,19 @@ class SpeechRequest(PromptFields):
 async def speech(service: Service, exchange: Exchange) -> None:
     service.require_output("audio")
     service.require_task("speak")
-    audio_format, stream_format, speed, generation = await _begin(service, exchange)
-    send = {None: _send_file, "audio": _send_bytes, "sse": _send_events}[stream_format]
-    async with generation as deltas:
-        await send(_at_speed(deltas, speed), audio_format, exchange)
-
-
-async def _begin(service: Service, exchange: Exchange) -> tuple[str, str | None, float, Deltas]:
-    """The request and its base64 are freed on return."""
-    size = exchange.share.size
-    request = await off_loop_if_large(size, SpeechRequest.from_body, exchange.take_body())
-    service.check_model(request.model)
+    request = await service.read_request(exchange, SpeechRequest)
     if (length := len(request.input)) > _MAX_CHARACTERS:
         problem = f"'input' has {length:,} characters, and the limit is {_MAX_CHARACTERS:,}"
         raise ApiError(f"{problem}; send it in parts", "input")
     sampling = [sampling_params({"seed": request.seed})]
     given = request.prompt_keys() | {"speak": request.input}
     prompt = await service.guarded_prompt(exchange, given, request.voice, request.ref_audio)
-    delivery = request.delivery(service.settings.response_style == "vllm-omni")
-    return *delivery, request.speed, service.generate(exchange, prompt, sampling, "speech")
+    audio_format, stream_format = request.delivery(service.settings.response_style == "vllm-omni")
+    send = {None: _send_file, "audio": _send_bytes, "sse": _send_events}[stream_format]
+    async with service.generate(exchange, prompt, sampling, "speech") as deltas:
+        pieces = _at_speed(deltas, request.speed)
+        del request, prompt  # They hold the voice's clip, and the speech can be long.
+        await send(pieces, audio_format, exchange)
 
 
 async def _at_speed(deltas: AsyncIterator[OmniRequestOutput], speed: float) -> _Pieces:

@@ -9,7 +9,7 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from ..errors import ApiError
-from ..service import Deltas, Service
+from ..service import Service
 from ..transport.encoding import END_OF_EVENTS, JSON, event, to_json
 from ..transport.exchange import Exchange
 from .endings import ending, ending_headers
@@ -38,9 +38,14 @@ class TranscriptionRequest(PromptFields):
 async def transcriptions(service: Service, exchange: Exchange) -> None:
     service.require_output("text")
     service.require_task("transcribe")
-    delivery, generation = await _begin(service, exchange)
-    texts = []
-    async with generation as deltas:
+    request = await _read_request(exchange)
+    service.check_model(request.model)
+    given = request.prompt_keys() | {"transcribe": request.file, "language": request.language}
+    prompt = await service.guarded_prompt(exchange, given)
+    sampling = [sampling_params({"temperature": request.temperature})]
+    delivery, texts = "stream" if request.stream else request.response_format, []
+    async with service.generate(exchange, prompt, sampling, "transcription") as deltas:
+        del request, given, prompt  # So that only the engine has the clip.
         async for delta in deltas:
             texts.append(delta.text)
             if delivery == "stream" and delta.text:
@@ -57,8 +62,7 @@ async def transcriptions(service: Service, exchange: Exchange) -> None:
         await exchange.reply([to_json({"text": text} | if_cut)], JSON, headers)
 
 
-async def _begin(service: Service, exchange: Exchange) -> tuple[str, Deltas]:
-    """On return, only the engine has the clip."""
+async def _read_request(exchange: Exchange) -> TranscriptionRequest:
     form = await _read_form(exchange)
     if form.get("response_format") in _TIMED_FORMATS:
         problem = f"{form['response_format']} needs time stamps, which this server does not make"
@@ -67,13 +71,7 @@ async def _begin(service: Service, exchange: Exchange) -> tuple[str, Deltas]:
         )
     if not isinstance(form.get("file", b""), bytes):
         raise ApiError("'file' must be an uploaded file; with curl, write -F file=@PATH", "file")
-    request = TranscriptionRequest.read(form)
-    service.check_model(request.model)
-    given = request.prompt_keys() | {"transcribe": request.file, "language": request.language}
-    prompt = await service.guarded_prompt(exchange, given)
-    sampling = [sampling_params({"temperature": request.temperature})]
-    delivery = "stream" if request.stream else request.response_format
-    return delivery, service.generate(exchange, prompt, sampling, "transcription")
+    return TranscriptionRequest.read(form)
 
 
 async def _read_form(exchange: Exchange) -> dict[str, Any]:

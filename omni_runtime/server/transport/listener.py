@@ -8,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import FrameType
-from typing import Any
 
 import uvicorn
 
@@ -34,7 +33,11 @@ def reserve(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot listen on '{host}': {error}") from error
     try:
-        _bind(sock, address)
+        try:  # With SO_REUSEADDR, a second server could bind it too, and fail only after loading.
+            sock.bind(address)
+        except OSError:  # The connections of an earlier run may linger.
+            _allow_reuse(sock)
+            sock.bind(address)
     except OSError as error:
         sock.close()
         raise ConfigError(
@@ -43,15 +46,6 @@ def reserve(host: str, port: int) -> socket.socket:
     with suppress(AttributeError, OSError):  # Frees the place of a client that reads no more.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_MS)
     return sock
-
-
-def _bind(sock: socket.socket, address: tuple[Any, ...]) -> None:
-    """With SO_REUSEADDR, a second server could bind the port too, and fail only after loading."""
-    try:
-        sock.bind(address)
-    except OSError:  # The connections of an earlier run may linger.
-        _allow_reuse(sock)
-        sock.bind(address)
 
 
 def _allow_reuse(sock: socket.socket) -> None:

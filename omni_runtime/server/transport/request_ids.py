@@ -2,6 +2,7 @@
 
 import uuid
 
+from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
@@ -15,8 +16,7 @@ class RequestIds:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                headers = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
-                message = {**message, "headers": headers}
+                MutableHeaders(scope=message).append("x-request-id", request_id)
             await send(message)
 
         await self.app(scope, receive, send_with_id)
