@@ -3,10 +3,8 @@
 import argparse
 import json
 import os
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,12 +14,9 @@ import numpy as np
 from ...errors import ConfigError
 from ...request.sampling_params import SamplingParams
 from ..flags import API_KEY_VARIABLE, add_engine_flags, positive_int, start_engine
-from .measure import PeakMemory, StreamRecord, record_stream
+from .measure import Stream, StreamRecord, measure, record_stream
 from .plot import sweep_svg
 from .remote import RemoteServer
-
-Measure = Callable[[list[tuple[str, int]], int], list[StreamRecord]]
-"""Runs prompts with their reply lengths, so many at a time."""
 
 _QUESTIONS = (
     "Tell me a story about a lighthouse keeper.",
@@ -74,10 +69,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check(args)
     levels, reports = args.concurrency or [None], []
-    with _over_http(args) if args.url else _through_the_api(args) as measure:
-        measure([("Say hello.", 8)], 1)  # Warm-up.
+    with _streams(args) as stream:
+        stream("Say hello.", 8)  # Warm-up.
         for level in levels:
-            reports.append(_run_level(measure, level, args))
+            reports.append(_run_level(stream, level, args))
             if len(levels) == 1:
                 _print(reports[0])
             else:
@@ -112,41 +107,31 @@ def _check(args: argparse.Namespace) -> None:
 
 
 @contextmanager
-def _over_http(args: argparse.Namespace) -> Iterator[Measure]:
-    key = args.api_key or os.environ.get(API_KEY_VARIABLE)
-    yield RemoteServer(args.url, key, args.model, args.output_modalities).measure
-
-
-@contextmanager
-def _through_the_api(args: argparse.Namespace) -> Iterator[Measure]:
-    def one(request: tuple[str, int]) -> StreamRecord:
-        prompt, tokens = request
+def _streams(args: argparse.Namespace) -> Iterator[Stream]:
+    def through_the_api(prompt: str, tokens: int) -> StreamRecord:
         sampling = SamplingParams(
             temperature=0, repetition_penalty=1, min_tokens=tokens, max_tokens=tokens
         )
         return record_stream(omni.stream(prompt, sampling))
 
-    def measure(requests: list[tuple[str, int]], concurrency: int) -> list[StreamRecord]:
-        return list(pools.enter_context(ThreadPoolExecutor(concurrency)).map(one, requests))
+    if args.url:
+        key = args.api_key or os.environ.get(API_KEY_VARIABLE)
+        yield RemoteServer(args.url, key, args.model, args.output_modalities).stream
+    else:
+        with start_engine(args) as omni:
+            yield through_the_api
 
-    # The engine closes first, which ends the pools' streams if the run is interrupted.
-    with ExitStack() as pools, start_engine(args) as omni:
-        yield measure
 
-
-def _run_level(measure: Measure, level: int | None, args: argparse.Namespace) -> dict[str, Any]:
+def _run_level(stream: Stream, level: int | None, args: argparse.Namespace) -> dict[str, Any]:
     count = args.num_prompts or max(len(_QUESTIONS), level or 0)
     shortest, longest = args.output_tokens
     lengths = np.linspace(shortest, longest, count).round().astype(int).tolist()
     requests = [(_QUESTIONS[i % len(_QUESTIONS)], length) for i, length in enumerate(lengths)]
     concurrency = min(level or count, count)
-    with nullcontext() if args.url else PeakMemory() as memory:
-        began = time.perf_counter()
-        records = measure(requests, concurrency)
-        wall_s = time.perf_counter() - began
+    records, wall_s, memory = measure(stream, requests, concurrency, with_memory=not args.url)
     return summarise(records, wall_s) | {
         "concurrency": concurrency,
-        "peak_memory_bytes": memory.bytes if memory else None,
+        "peak_memory_bytes": memory,
         "requests": [
             {"prompt": prompt, **asdict(record)}
             for (prompt, _), record in zip(requests, records, strict=True)

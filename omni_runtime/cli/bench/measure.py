@@ -1,16 +1,16 @@
 """What a listener experiences of one stream, and what the process tree costs in memory."""
 
-import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Self
 
 import psutil
 
 from ...request.outputs import OmniRequestOutput
 from ...stage import SAMPLE_RATE
+from ...threads import in_background
 
 # Reading PSS walks every page table, so sampling more often would slow what is being measured.
 _MEMORY_INTERVAL_S = 2.0
@@ -53,6 +53,10 @@ class StreamRecord:
         self.audio_s += samples / SAMPLE_RATE
 
 
+Stream = Callable[[str, int], StreamRecord]
+"""Runs a prompt, for a reply of so many tokens."""
+
+
 def record_stream(deltas: Iterable[OmniRequestOutput]) -> StreamRecord:
     record, began = StreamRecord(), time.perf_counter()
     for delta in deltas:
@@ -60,32 +64,31 @@ def record_stream(deltas: Iterable[OmniRequestOutput]) -> StreamRecord:
     return record
 
 
-class PeakMemory:
-    """The highest sampled total of this process and its descendants: PSS on Linux, else RSS."""
+def measure(
+    stream: Stream, requests: list[tuple[str, int]], concurrency: int, with_memory: bool
+) -> tuple[list[StreamRecord], float, int | None]:
+    """Their records, the seconds they took, and the peak memory. One that fails ends the run."""
+    unsent, records, samples = enumerate(requests), {}, []
 
-    def __init__(self) -> None:
-        self.bytes = 0
-        self._done = threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
+    def work() -> float:
+        for index, request in unsent:
+            records[index] = stream(*request)
+        return time.perf_counter()
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
+    began = ended = time.perf_counter()
+    workers = {in_background(work) for _ in range(concurrency)}
+    while workers:
+        done, workers = wait(workers, _MEMORY_INTERVAL_S, FIRST_EXCEPTION)
+        ended = max([ended, *(worker.result() for worker in done)])
+        if with_memory:
+            samples.append(_memory_bytes())
+    return [records[index] for index in sorted(records)], ended - began, max(samples, default=None)
 
-    def __exit__(self, *_: object) -> None:
-        self._done.set()
-        self._thread.join()
-        self._sample()
 
-    def _watch(self) -> None:
-        while not self._done.wait(_MEMORY_INTERVAL_S):
-            self._sample()
-
-    def _sample(self) -> None:
-        total, own = 0, psutil.Process()
-        for process in (own, *own.children(recursive=True)):
-            with suppress(psutil.Error):  # It has just exited.
-                total += (
-                    process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
-                )
-        self.bytes = max(self.bytes, total)
+def _memory_bytes() -> int:
+    """Of this process and its descendants: PSS on Linux, else RSS."""
+    total, own = 0, psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with suppress(psutil.Error):  # It has just exited.
+            total += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
+    return total

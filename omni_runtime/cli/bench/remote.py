@@ -1,18 +1,20 @@
 """The load generator of `bench --url`.
 
-It often shares cores with the server, so it is one thread that parses HTTP with httptools and
-never decodes the audio.
+It often shares cores with the server, so it never decodes the audio. For the same reason it uses
+the standard library's client: with httpx2, reading an event costs as much as serving it.
 """
 
-import asyncio
 import json
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-import httptools
+from pydantic_core import from_json
 
 from ...errors import ConfigError, EngineGenerateError
 from .measure import StreamRecord
@@ -28,46 +30,30 @@ class RemoteServer:
         """Without `model` and `modalities`, it asks the server for its own."""
         try:
             parts = urlsplit(url)
-            self._port = parts.port or (443 if parts.scheme == "https" else 80)
+            port = parts.port or (443 if parts.scheme == "https" else 80)
         except ValueError as error:
             raise ConfigError(f"--url: {error}") from None
         if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
             raise ConfigError("--url must have the form http://HOST:PORT or https://HOST:PORT")
         if api_key and not api_key.isprintable():
             raise ConfigError("the API key holds a line break or another control character")
-        self._host, self._url = parts.hostname, url
-        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%")
-        self._headers = f"Host: {parts.netloc}\r\nContent-Type: application/json\r\n"
+        tls = {"context": ssl.create_default_context()} if parts.scheme == "https" else {}
+        kind: Any = HTTPSConnection if tls else HTTPConnection
+        self._connection = partial(kind, parts.hostname, port, timeout=_CONNECT_TIMEOUT_S, **tls)
+        self._url, self._prefix = url, quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%")
+        self._headers = {"Content-Type": b"application/json"}
         if api_key:
-            self._headers += f"Authorization: Bearer {api_key}\r\n"
-        self._request = asyncio.run(self._describe(model, modalities))
-
-    def measure(self, requests: list[tuple[str, int]], concurrency: int) -> list[StreamRecord]:
-        """A record for each prompt and reply length. One request that fails ends the run."""
-
-        async def in_turn(slots: asyncio.Semaphore, prompt: str, tokens: int) -> StreamRecord:
-            async with slots:
-                return await self._stream(prompt, tokens)
-
-        async def all_requests() -> list[StreamRecord]:
-            slots = asyncio.Semaphore(concurrency)
-            return await asyncio.gather(*(in_turn(slots, *request) for request in requests))
-
-        return asyncio.run(all_requests())
-
-    async def _describe(self, model: str | None, modalities: list[str] | None) -> dict[str, Any]:
-        body = bytearray()
-        await self._exchange("/v1/models", None, body.extend)
+            self._headers["Authorization"] = f"Bearer {api_key}".encode()
+        listing = b"".join(self._answer("GET", "/v1/models"))
         try:
-            served = json.loads(body)["data"][0]
+            served = json.loads(listing)["data"][0]
             model, modalities = model or served["id"], modalities or served["output_modalities"]
         except (ValueError, LookupError, TypeError):
-            raise ConfigError(f"{self._url} does not answer as `omni-runtime serve` does") from None
+            raise ConfigError(f"{url} does not answer as `omni-runtime serve` does") from None
         speech = {"audio": {"format": "pcm16"}} if "audio" in modalities else {}
-        return {"model": model, "modalities": modalities, **speech}
+        self._request = {"model": model, "modalities": modalities, **speech}
 
-    async def _stream(self, prompt: str, tokens: int) -> StreamRecord:
+    def stream(self, prompt: str, tokens: int) -> StreamRecord:
         request = self._request | {
             "messages": [{"role": "user", "content": prompt}],
             "temperature": 0,
@@ -78,29 +64,36 @@ class RemoteServer:
             "stream_options": {"include_usage": True},
         }
         events = ChatEvents()
-        await self._exchange("/v1/chat/completions", request, events.feed)
+        for data in self._answer("POST", "/v1/chat/completions", json.dumps(request).encode()):
+            events.feed(data)
         if not events.done:
             raise EngineGenerateError("a reply broke off before its end")
         return events.record
 
-    async def _exchange(self, path: str, body: Any, on_body: Callable[[bytes], None]) -> None:
-        data = b"" if body is None else json.dumps(body).encode()
-        head = (
-            f"{'POST' if data else 'GET'} {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
-            f"Content-Length: {len(data)}\r\n\r\n"
-        )
-        try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                transport, response = await asyncio.get_running_loop().create_connection(
-                    lambda: _Response(on_body), self._host, self._port, ssl=self._tls
-                )
-        except OSError as error:
-            raise OSError(f"cannot reach {self._url}: {str(error) or 'it timed out'}") from None
-        try:
-            transport.write(head.encode() + data)
-            await response.ended
-        finally:
-            transport.close()
+    def _answer(self, method: str, path: str, body: bytes | None = None) -> Iterator[bytes]:
+        """Its pieces, as they arrive."""
+        with closing(self._connection()) as connection:
+            try:
+                connection.connect()
+            except OSError as error:
+                raise OSError(f"cannot reach {self._url}: {error}") from None
+            connection.sock.settimeout(None)  # Under load, a request may wait for long.
+            try:
+                connection.request(method, self._prefix + path, body, self._headers)
+                with connection.getresponse() as response:
+                    if (status := response.status) != 200:
+                        reason = _reason(response.read())
+                        raise EngineGenerateError(f"the server answered {status}: {reason}")
+                    yield from iter(response.read1, b"")
+            except HTTPException as error:
+                raise OSError(f"the answer broke off, or cannot be read: {error!r}") from None
+
+
+def _reason(refusal: bytes) -> str:
+    try:
+        return json.loads(refusal)["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        return repr(refusal[:200].decode(errors="replace"))
 
 
 class ChatEvents:
@@ -117,7 +110,10 @@ class ChatEvents:
             if line.startswith(b"data: [DONE]"):
                 self.done = True
             elif line.startswith(b"data:"):
-                self._add(json.loads(line[len(b"data:") :]), now)
+                try:
+                    self._add(from_json(line[len(b"data:") :]), now)
+                except (ValueError, LookupError, TypeError, AttributeError) as error:
+                    raise OSError(f"the answer cannot be read: {error!r}") from None
 
     def _add(self, chunk: dict[str, Any], now: float) -> None:
         if "error" in chunk:
@@ -132,44 +128,3 @@ class ChatEvents:
             if encoded := audio.get("data"):
                 size = len(encoded) // 4 * 3 - encoded[-2:].count("=")
                 self.record.add_audio(size // _BYTES_PER_SAMPLE, now)
-
-
-class _Response(asyncio.Protocol):
-    def __init__(self, on_body: Callable[[bytes], None]) -> None:
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._parser = httptools.HttpResponseParser(self)
-        self._on_body, self._refusal = on_body, bytearray()
-
-    def data_received(self, data: bytes) -> None:
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserError as error:
-            cause = error.__context__ or error  # What a callback raised.
-            known = isinstance(cause, EngineGenerateError)
-            self._end(cause if known else OSError(f"the answer cannot be read: {cause!r}"))
-
-    def on_body(self, data: bytes) -> None:
-        if self._parser.get_status_code() == 200:
-            self._on_body(data)
-        else:
-            self._refusal += data
-
-    def on_message_complete(self) -> None:
-        if (status := self._parser.get_status_code()) == 200:
-            return self._end()
-        try:
-            reason = json.loads(self._refusal)["error"]["message"]
-        except (ValueError, LookupError, TypeError):
-            reason = repr(self._refusal[:200].decode(errors="replace"))
-        return self._end(EngineGenerateError(f"the server answered {status}: {reason}"))
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._end(ConnectionError("the server closed the connection before its answer ended"))
-
-    def _end(self, error: BaseException | None = None) -> None:
-        if self.ended.done():
-            return
-        if error:
-            self.ended.set_exception(error)
-        else:
-            self.ended.set_result(None)
