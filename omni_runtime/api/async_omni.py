@@ -25,7 +25,7 @@ class AsyncOmni(OmniBase):
     ) -> AsyncGenerator[OmniRequestOutput, None]:
         """One request's new text and samples. Cancelling or closing it aborts the request."""
         sampling = self._sampling(sampling_params_list, sampling_params)
-        parsed = self._parse(prompt, 0, output_modalities)
+        parsed = self.check_prompt(prompt, 0, output_modalities)
         loop = asyncio.get_running_loop()
         deltas: asyncio.Queue[OmniRequestOutput | None] = asyncio.Queue()
 

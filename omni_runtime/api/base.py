@@ -63,7 +63,7 @@ class OmniBase:
             raise ConfigError(f"unknown executor '{executor}'; {suggest(executor, _EXECUTORS)}")
         if ray_address and executor != "ray":
             raise ConfigError(f"ray_address needs executor='ray', not '{executor}'")
-        self._config = config = load_deploy_config(
+        self.deploy_config = config = load_deploy_config(
             deploy_config,
             overrides | {"model": model, "revision": revision},
             _constructor_keywords(),
@@ -75,7 +75,7 @@ class OmniBase:
         if missing := set(self._modalities) - set(config.output_types):
             raise ConfigError(f"output_modalities: {config.path} makes no {missing.pop()}")
         self._stages = config.stages_for(self._modalities)
-        self._tasks = self._stages[0].stage_class.tasks
+        self.tasks = self._stages[0].stage_class.tasks
         folder = Path(log_dir).absolute() if log_dir else None
         stats = StatsLog(folder) if log_stats else None
 
@@ -148,7 +148,7 @@ class OmniBase:
             raise InputError("give sampling_params_list or sampling_params, not both")
         given: Any = single if as_list is None else as_list
         entries = list(given) if isinstance(given, list | tuple) else [given]
-        stages = self._config.stages
+        stages = self.deploy_config.stages
         if len(entries) > len(stages):
             raise InputError(
                 f"sampling_params_list has {len(entries)} entries for {len(stages)} stage(s); "
@@ -166,12 +166,13 @@ class OmniBase:
             for entry, stage in zip(entries, stages, strict=True)
         ]
 
-    def _parse(self, prompt: Any, index: int, modalities: Any = None) -> ParsedPrompt:
+    def check_prompt(self, prompt: Any, index: int = 0, modalities: Any = None) -> ParsedPrompt:
+        """Parsed for this pipeline, with no media read yet. `generate` takes the result too."""
         try:
             parsed = parse_prompt(prompt)
-            if (task := parsed.prompt.task) not in self._tasks:
+            if (task := parsed.prompt.task) not in self.tasks:
                 raise InputError(f"this pipeline's first stage cannot {task}")
-            check_item_counts(parsed.prompt, self._config.stages[0].limit_mm_per_prompt)
+            check_item_counts(parsed.prompt, self.deploy_config.stages[0].limit_mm_per_prompt)
             wanted = parse_modalities(modalities) or parsed.modalities or self._modalities
             if missing := set(wanted) - set(self._coordinator.output_types):
                 raise InputError(

@@ -72,7 +72,7 @@ class Omni(OmniBase):
         parsed: list[ParsedPrompt | InputError] = []
         for index, prompt in enumerate(prompts):
             try:
-                parsed.append(self._parse(prompt, index))
+                parsed.append(self.check_prompt(prompt, index))
             except InputError as error:
                 if on_error == "raise":
                     raise
@@ -93,7 +93,7 @@ class Omni(OmniBase):
     ) -> _Outputs:
         """One request's new text and samples, as they are made. Closing it aborts the request."""
         sampling = self._sampling(sampling_params_list, sampling_params)
-        return self._deltas(self._parse(prompt, 0), sampling)
+        return self._deltas(self.check_prompt(prompt, 0), sampling)
 
     def _deltas(self, parsed: ParsedPrompt, sampling: list[SamplingParams]) -> _Outputs:
         with closing(self._events([parsed], sampling, is_streamed=True)) as events:

@@ -152,8 +152,8 @@ class Job:
 
     def _generate(self, omni: Omni, request: Request) -> tuple[list[str], list[OmniRequestOutput]]:
         (parsed, sampling), contents = request, self.fingerprints.contents
-        limits = omni._config.stages[0].media_io_kwargs
-        timeout = parsed.timeout or omni._config.pipeline.request_timeout
+        limits = omni.deploy_config.stages[0].media_io_kwargs
+        timeout = parsed.timeout or omni.deploy_config.pipeline.request_timeout
         with contents.downloaded(parsed, limits, timeout) as parsed:
             # Hashed first: if a file changes meanwhile, the next run sees the result as stale.
             media = contents.of_request(parsed, limits)

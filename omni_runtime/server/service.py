@@ -44,7 +44,7 @@ Deltas = aclosing[AsyncGenerator[OmniRequestOutput, None]]
 class Service:
     def __init__(self, omni: AsyncOmni, settings: ServerSettings) -> None:
         self.omni, self.settings = omni, settings
-        config, stages = omni._config, omni.stage_configs
+        config, stages = omni.deploy_config, omni.stage_configs
         model = stages[0].model or config.path.stem
         self.model_names = list(settings.served_model_name) or [_without_folders(model)]
         self._accepted_names = set(settings.served_model_name) or {model, *self.model_names}
@@ -111,7 +111,7 @@ class Service:
             )
 
     def require_task(self, task: str) -> None:
-        if task not in self.omni._tasks:
+        if task not in self.omni.tasks:
             problem = f"this server cannot {task}: its pipeline's first stage has no such task"
             raise ApiError(problem, code="unsupported_by_pipeline")
 
@@ -134,7 +134,7 @@ class Service:
         """
         salt = hashlib.sha256(to_json([exchange.caller, prompt.get("cache_salt")])).hexdigest()
         prompt = {**prompt, "cache_salt": salt}
-        parsed = await off_loop_if_large(exchange.share.size, self.omni._parse, prompt, 0)
+        parsed = await off_loop_if_large(exchange.share.size, self.omni.check_prompt, prompt)
         media, sources, name = parsed.prompt.media, {}, None
         if "audio" in (parsed.modalities or ()):
             name = voice.get("id") if isinstance(voice, Mapping) else voice

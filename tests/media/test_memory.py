@@ -189,7 +189,7 @@ def engine(**keys):
         def start(text, *clips):
             ticket = Ticket(text, 0, lambda own, delta: own.unread.append(delta))
             ticket.unread = []
-            parsed = omni._parse(prompt_of(text, audio=list(clips)), 0, ["text"])
+            parsed = omni.check_prompt(prompt_of(text, audio=list(clips)), 0, ["text"])
             omni._coordinator.submit(ticket, parsed, omni._sampling(None, None))
             return ticket
 
