@@ -102,7 +102,7 @@ class Engine:
             sequence.held = held
 
     def has_work(self) -> bool:
-        return bool(self.runner.launched) or self.scheduler.has_work()
+        return self.runner.num_launched > 0 or self.scheduler.has_work()
 
     @torch.inference_mode()
     def step(self) -> list[StepResult]:
@@ -112,10 +112,9 @@ class Engine:
         try:
             if batch.slices:
                 runner.launch(batch)
-            collected = runner.collect() if len(runner.launched) > num_left_running else {}
+            collected = runner.collect() if runner.num_launched > num_left_running else {}
         except Exception as error:
-            num_tokens = max(b.num_tokens for b in (batch, *(s.batch for s in runner.launched)))
-            runner.launched.clear()
+            num_tokens = max(failed.num_tokens for failed in (batch, *runner.abandon()))
             self.scheduler.take_back()
             if not is_out_of_memory(error) or num_tokens == 1:
                 raise

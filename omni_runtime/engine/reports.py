@@ -45,6 +45,9 @@ def report(
     A position's row of `hidden` is `shift` further on. `head` makes logits of rows.
     """
     params, token_ids = sequence.sampling, sequence.token_ids
+    activity = "prefill" if piece.length > 1 else "decode"
+    if activity == "prefill":
+        _check_finite(sequence, hidden[piece.end - 1 + shift], readback)
 
     def scored(start: int, end: int, count: int) -> list[dict[int, Logprob]]:
         """The entries of the tokens between these positions."""
@@ -66,9 +69,6 @@ def report(
             result.prompt_logprobs = scored(start + 1, until, params.prompt_logprobs)
         return result
 
-    activity = "prefill" if piece.length > 1 else "decode"
-    if piece.length > 1:
-        _check_finite(sequence, hidden[piece.end - 1 + shift], readback)
     results, start = [], sequence.num_reported
     first_forced = len(token_ids) - sequence.num_unannounced
     for position in range(first_forced, min(piece.end + 1, len(token_ids))):

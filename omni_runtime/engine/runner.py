@@ -57,21 +57,30 @@ class ModelRunner:
             limits = (settings.max_num_seqs, cache.max_length)
             capture = partial(DecodeGraphs, decoder, cache.pages, kernel, *limits)
             self.graphs = fast_paths.checked("Decoding by CUDA graphs", capture, decoder.device)
-        self.launched: deque[_Step] = deque()
+        self._launched: deque[_Step] = deque()
+
+    @property
+    def num_launched(self) -> int:
+        return len(self._launched)
+
+    def abandon(self) -> list[Batch[Sequence]]:
+        """Forget the steps that were not collected, and return their batches."""
+        steps, self._launched = self._launched, deque()
+        return [step.batch for step in steps]
 
     def launch(self, batch: Batch[Sequence]) -> None:
         """On a GPU it returns without waiting. It changes no sequence."""
         token_ids = [token for piece in batch.slices.values() for token in piece.token_ids or [0]]
         tokens = upload(token_ids, self.decoder.device)
-        if self.launched:
-            self._sample(before := self.launched[-1])
+        if self._launched:
+            self._sample(before := self._launched[-1])
             _pass_on_draws(before, batch, tokens)
-        self.launched.append(_Step(batch, self._forward(batch, tokens)))
+        self._launched.append(_Step(batch, self._forward(batch, tokens)))
 
     def collect(self) -> dict[Sequence, list[StepResult]]:
         """Wait for the oldest step. A drawn token is in the last of a sequence's results."""
-        self._sample(self.launched[0]).wait()
-        return self.launched.popleft().results
+        self._sample(self._launched[0]).wait()
+        return self._launched.popleft().results
 
     def _forward(self, batch: Batch[Sequence], tokens: torch.Tensor) -> torch.Tensor:
         decoder, slices = self.decoder, list(batch.slices.values())
@@ -115,8 +124,8 @@ class ModelRunner:
             scored = upload(list(counts), logits.device)
             scores = logits.index_select(0, scored).log_softmax(1)
         step.tokens = tokens = sample(logits, sequences, self.shaper)
+        step.drawn = {sequence: index for index, sequence in enumerate(sequences)}
         for index, sequence in enumerate(sequences):
-            step.drawn[sequence] = index
             if sequence.forced_ids:
                 tokens[index].fill_(sequence.forced_ids[0])
         if counts:

@@ -53,7 +53,8 @@ class Scheduler(Generic[S]):
 
     def add(self, sequence: S) -> None:
         sequence.max_length = self.max_length
-        sequence.extend([], sequence.prompt_complete)
+        if sequence.prompt_complete:
+            sequence.take_forced()
         self.sequences[sequence.request_id] = sequence
         (self.waiting.appendleft if sequence.is_replay else self.waiting.append)(sequence)
 
@@ -86,8 +87,9 @@ class Scheduler(Generic[S]):
         # A sequence owns pages for all its known tokens, so a prompt never stalls half done.
         for sequence in [sequence for sequence in self.running if not sequence.held]:
             while self._pages_short(sequence) and sequence in self.running:
-                if not self._reserve(sequence):
-                    self._preempt()
+                if self._reserve(sequence) or sequence.in_flight:
+                    break  # Without a page it sits out a step, as the one in flight may end it.
+                self._preempt()
         if self.waiting:
             self._admit()
         return self._fill_step()
@@ -131,11 +133,9 @@ class Scheduler(Generic[S]):
     def _fill_step(self) -> Batch[S]:
         """Live replies go first, so that a long prompt cannot interrupt their speech."""
         slices: dict[S, Slice] = {}
-        budget, coming = self._token_limit, set[bytes]()
-        for sequence in self.running:
-            for piece in sequence.in_flight:
-                coming.update(self._keys_filled(sequence, piece))
-        due = {sequence: sequence.num_due for sequence in self.running}
+        budget = self._token_limit
+        coming = {key for s in self.running for p in s.in_flight for key in self._keys_filled(s, p)}
+        due = {s: s.num_due for s in self.running if not self._pages_short(s)}
         for sequence in sorted(due, key=lambda sequence: due[sequence] > 1):
             if not (length := min(due[sequence], budget)) or len(slices) == self._max_seqs:
                 continue
@@ -152,7 +152,7 @@ class Scheduler(Generic[S]):
     def _slice(self, sequence: S, length: int) -> Slice:
         end = (start := sequence.num_scheduled) + length
         draws = sequence.prompt_complete and not sequence.is_cut and end == sequence.length
-        pages = sequence.pages[: -(-end // self._page_size)]
+        pages = sequence.pages[: self._pages_for(end)]
         return Slice(start, end, pages, sequence.token_ids[start:end], draws)
 
     def _keys_filled(self, sequence: S, piece: Slice) -> list[bytes]:
@@ -183,7 +183,11 @@ class Scheduler(Generic[S]):
         return len(taken) + short - len(found) <= self.num_pages
 
     def _pages_short(self, sequence: S) -> int:
-        return -(-sequence.length // self._page_size) - len(sequence.pages)
+        """It may have a page to spare, for a token that was being drawn and was discarded."""
+        return max(0, self._pages_for(sequence.length) - len(sequence.pages))
+
+    def _pages_for(self, length: int) -> int:
+        return -(-length // self._page_size)
 
     def _reserve(self, sequence: S) -> bool:
         needed = self._pages_short(sequence)

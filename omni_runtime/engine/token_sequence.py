@@ -129,7 +129,10 @@ class TokenSequence:
             # The last position runs again, this time for its logits.
             self.in_flight.clear()
             self.num_cached = min(self.num_cached, len(self.token_ids) - 1)
-        # The last forced token, or one that ends the reply, is left to stand in for a draw.
+        self.take_forced()
+
+    def take_forced(self) -> None:
+        """All but one that ends the reply, or is the last: that one stands in for a draw."""
         while len(self.forced_ids) > 1 and not self.finish_reason(self.forced_ids[0]):
             self.append(self.forced_ids.popleft())
             self.num_unannounced += 1

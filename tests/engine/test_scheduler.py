@@ -68,6 +68,26 @@ def test_a_page_in_flight_is_waited_for_and_shared_only_once_it_is_recorded():
     assert lengths(scheduler.next()) == {"a": 1, "b": 1}
 
 
+@pytest.mark.parametrize("event", ["stop", "failure"])
+def test_a_page_taken_for_a_discarded_token_does_no_harm(event):
+    scheduler = Scheduler(100, 4, 8, 10)
+    scheduler.add(turns := sequence("turns", [1, 2, 3, 4], resumable=True))
+    first, _ = scheduler.next(), scheduler.next()
+    assert len(turns.pages) == 2
+    record(scheduler, first, STOP) if event == "stop" else scheduler.take_back()
+    assert lengths(scheduler.next()) == ({} if event == "stop" else {"turns": 4})
+
+
+def test_no_one_is_preempted_for_a_token_that_is_still_being_drawn():
+    scheduler = Scheduler(3, 4, 8, 99)
+    scheduler.add(sequence("old", [0]))
+    scheduler.add(full := sequence("full", [0] * 8))
+    scheduler.next()
+    assert lengths(scheduler.next()) == {"old": 1}
+    assert scheduler.record(full, STOP) == "stop"
+    assert not scheduler.num_preemptions
+
+
 def draw(context):
     return hash(tuple(context)) % 23
 

@@ -260,7 +260,7 @@ def test_a_step_stays_on_its_device_and_waits_for_it_once(
     for sequence in demanding(decoder.config):
         engine.add(sequence)
     while engine.has_work():
-        card.waits, only_launches = 0, overlaps and not engine.runner.launched
+        card.waits, only_launches = 0, overlaps and not engine.runner.num_launched
         with card:
             results += engine.step()
         assert card.waits == (0 if only_launches else 1)
