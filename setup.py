@@ -1,5 +1,9 @@
-"""Builds the CPU kernels. Without a C compiler the install goes on, and torch does their work."""
+"""Builds the CPU kernels. Without a C compiler the install goes on, and torch does their work.
 
+With OMNI_REQUIRE_KERNELS=1, as for release wheels and the Docker image, it fails instead.
+"""
+
+import os
 import platform
 from pathlib import Path
 
@@ -18,9 +22,11 @@ setup(
             depends=sorted(path.as_posix() for path in NATIVE.glob("*.h")),
             libraries=["m"],
             extra_compile_args=["-O2", "-g0", "-std=gnu11", "-fvisibility=hidden", *flags],
-            optional=True,
-            py_limited_api=True,  # They are plain libraries, which ctypes loads.
+            optional=os.environ.get("OMNI_REQUIRE_KERNELS") != "1",
+            py_limited_api=True,
         )
         for build, flags in BUILDS.items()
-    ]
+    ],
+    # They are plain libraries, which ctypes loads, so one wheel serves every Python from 3.11 on.
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
