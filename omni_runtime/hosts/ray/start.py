@@ -13,6 +13,7 @@ from unittest import mock
 import psutil
 import ray
 from ray._private import auto_init_hook, ray_constants, services
+from ray._private.node import Node
 
 from ...errors import ConfigError
 from .reaper import children_end_with
@@ -90,6 +91,8 @@ def _connection(address: str | None, num_gpus: int | None) -> Iterator[None]:
         if address is None and _NICENESS not in os.environ:
             # Ray adds 15 to its workers' nice value, and any other program then starves speech.
             stack.enter_context(_environment(_NICENESS, "0"))
+        if address is None:  # It adds no nodes, and the autoscaler takes a second to start.
+            stack.enter_context(mock.patch.object(Node, "start_monitor"))
         embedded = {
             "include_dashboard": False,
             "object_store_memory": _store_bytes(),
