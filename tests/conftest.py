@@ -1,16 +1,23 @@
+"""Torch is imported late here, as xdist's own process runs no test and starts the workers after."""
+
+import gc
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import tiny_models
-import torch
 from ci_skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
 from job_runs import job, seen  # noqa: F401 (fixtures)
 from stand_in_hub import StandInHub
-from tiny_minicpmo import write_minicpmo
 
 # Some tests import ONNX Runtime themselves, ahead of the stages that would set this.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# They go first, so that none runs on alone at the end.
+SHARED_RAY = "shared-ray"
+LONGEST = [SHARED_RAY, "hosts", "stages", "server", "test_packaging.py"]
+
+_groups, _shared_ray = {}, ExitStack()
 
 
 def pytest_configure():
@@ -20,46 +27,61 @@ def pytest_configure():
         own = cores[int(worker.removeprefix("gw")) % len(cores) :: count]
         os.sched_setaffinity(0, own)
         os.environ["OMP_NUM_THREADS"] = str(len(own))
-        torch.set_num_threads(len(own))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each full collection of garbage would otherwise go through all that the imports made."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that none runs on alone at the end."""
-    longest = "real_weights recovery vectors speech pipeline supervision"
-    longest += " clean_ends start placement playground host"
-    ranks = {f"test_{name}.py": rank for rank, name in enumerate(longest.split())}
-    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
-
-
-@pytest.fixture(scope="module")
-def all_cores():
-    """For a file that tests how cores are shared."""
-    if not hasattr(os, "sched_setaffinity"):
-        yield
-        return
-    own = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
-    yield
-    os.sched_setaffinity(0, own)
+    """A worker takes a file at a time, or all the files that share a Ray."""
+    for item in items:
+        _groups.setdefault(item.path, item.nodeid.partition("::")[0].removeprefix("tests/"))
+        if "shared_ray" in item.fixturenames:
+            _groups[item.path] = SHARED_RAY
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_groups[item.path]))
+    ranks = {name: rank for rank, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: ranks.get(_groups[item.path].partition("/")[0], len(ranks)))
 
 
 @pytest.fixture(scope="module")
 def shared_ray():
-    """One embedded Ray without GPUs for a whole test file."""
+    """An embedded Ray without GPUs. It lasts until a file comes that does not use it."""
     from omni_runtime.hosts.ray.start import ray_session
 
-    with ray_session(num_gpus=0):
-        yield
+    _shared_ray.enter_context(ray_session(num_gpus=0))
+
+
+def pytest_runtest_setup(item):
+    if _groups[item.path] != SHARED_RAY:
+        _shared_ray.close()
+
+
+def pytest_sessionfinish():
+    _shared_ray.close()
 
 
 @pytest.fixture(scope="session")
 def tiny_vlm(tmp_path_factory):
-    return tiny_models.write_vlm(tmp_path_factory.mktemp("vlm"))
+    from tiny_models import write_vlm
+
+    return write_vlm(tmp_path_factory.mktemp("vlm"))
 
 
 @pytest.fixture(scope="session")
 def tiny_voice(tmp_path_factory):
-    return tiny_models.write_voice(tmp_path_factory.mktemp("voice") / "tiny.onnx")
+    from tiny_models import write_voice
+
+    return write_voice(tmp_path_factory.mktemp("voice") / "tiny.onnx")
 
 
 @pytest.fixture(scope="session")
@@ -73,6 +95,8 @@ def real_media():
 
 @pytest.fixture(scope="session")
 def tiny_minicpmo(tmp_path_factory):
+    from tiny_minicpmo import write_minicpmo
+
     return write_minicpmo(tmp_path_factory.mktemp("minicpmo"))
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 import av
 import psutil
 import pytest
-import torch
 
 from omni_runtime.stage import StageContext
 
 ROOT = Path(__file__).parents[2]
 TOY = Path(__file__).with_name("toy.yaml")
+ONE_PROCESS = {f"stage_{stage_id}_process": "all" for stage_id in range(3)}
 
 
 def chat(*parts, **keys):
@@ -88,6 +88,8 @@ def tokens_of(chunks):
 
 
 def build_stage(stage_class, model, device="cpu", **settings):
+    import torch
+
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return stage_class(stage_class.Settings(**settings), StageContext(str(model), device, 0.1))

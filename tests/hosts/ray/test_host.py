@@ -4,19 +4,20 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import ray
-from helpers import TOY, live_counts, wait_until
+from helpers import ONE_PROCESS, TOY, live_counts, wait_until
 from toy_stages import SAMPLES_PER_LETTER, expected_audio
 
 from omni_runtime import ConfigError, EngineGenerateError, Omni, SamplingParams
 from omni_runtime.worker.cores import usable_cores
 
-pytestmark = pytest.mark.usefixtures("all_cores", "shared_ray")
+pytestmark = pytest.mark.usefixtures("shared_ray")
 
 
 def pids(omni):
@@ -46,24 +47,41 @@ def test_tensors_use_shared_memory_from_the_threshold_up():
     wait_until(lambda: not any(map(psutil.pid_exists, started)))
 
 
-def test_stages_of_one_process_hand_over_by_reference():
-    with Omni(deploy_config=TOY, stage_1_process="speech", stage_2_process="speech") as omni:
+def test_replicas_share_the_load_and_stages_of_one_process_hand_over_by_reference():
+    speech = {"stage_1_process": "speech", "stage_1_num_replicas": 2}
+    speech |= {"stage_2_process": "speech", "stage_2_num_replicas": 2}
+    with Omni(deploy_config=TOY, **speech) as omni:
         word = "w" * 40
         np.testing.assert_array_equal(omni.generate(word)[1].audio, expected_audio(word))
-        writer, relay, speaker = pids(omni)
-        assert writer != relay == speaker
-        (edge,) = (edge for edge in omni.status()["edges"] if edge["to_stage"] == 2)
-        assert edge["messages"] > 0
-        assert edge["bytes_inline"] == edge["bytes_shared"] == 0
-
-
-def test_replicas_share_the_load():
-    with Omni(deploy_config=TOY, stage_2_num_replicas=2) as omni:
         items = omni.generate(["word " * 100] * 2)
         assert {item.replica_id for item in items[1::2]} == {0, 1}
+        writer, *others = pids(omni)
+        assert others[:2] == others[2:]
+        assert len({writer, *others}) == 3
+        edges = [edge for edge in omni.status()["edges"] if edge["to_stage"] == 2]
+        assert sum(edge["messages"] for edge in edges) > 0
+        assert sum(edge["bytes_inline"] + edge["bytes_shared"] for edge in edges) == 0
 
 
-def test_an_idle_stage_leaves_its_cores_to_the_busy_one():
+@pytest.fixture
+def all_cores():
+    """This process and Ray's are not held to their xdist worker's share."""
+
+    def allow(cores):
+        for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.cpu_affinity(list(cores))
+
+    if not hasattr(os, "sched_getaffinity"):
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    allow(os.sched_getaffinity(os.getppid()))
+    yield
+    allow(own)
+
+
+def test_an_idle_stage_leaves_its_cores_to_the_busy_one(all_cores):
     classes = {"stage_0_class": "toy_stages:CoreCounter", "stage_1_class": "toy_stages:Hog"}
     with Omni(deploy_config=TOY, **classes) as omni:
 
@@ -83,7 +101,7 @@ def test_another_program_joins_by_address_and_leaves_ray_running():
     address = ray.get_runtime_context().gcs_address
     script = (
         "from omni_runtime import Omni\n"
-        f"omni = Omni(deploy_config={str(TOY)!r}, ray_address={address!r})\n"
+        f"omni = Omni(deploy_config={str(TOY)!r}, ray_address={address!r}, **{ONE_PROCESS})\n"
         "omni.generate('joined')\n"
         "print(omni.status()['stages'][0]['replicas'][0]['node_id'])\n"  # It exits without close.
     )
