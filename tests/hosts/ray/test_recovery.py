@@ -13,6 +13,7 @@ import torch
 from helpers import TOY, chat, is_gone, live_counts, media, request_spans, wait_until
 from ray._private import utils
 from ray.cluster_utils import Cluster
+from ray.util import placement_group, remove_placement_group
 from tiny_minicpmo import EOS_CODE
 
 from omni_runtime import ConfigError, Omni, SamplingParams
@@ -21,7 +22,6 @@ from omni_runtime.hosts.ray.start import no_outside_contact, ray_session
 from omni_runtime.request.outputs import join
 from omni_runtime.samples import sample_image
 
-PIPELINES = ["vlm_voice", "minicpmo_4_5_low_latency"]
 LETTERS_AND_SPACE = [*range(64, 72), 220]
 PROMPT = chat(media("image", sample_image().resize((64, 48))), "What is this?")
 
@@ -31,7 +31,9 @@ def cluster():
     # The file would make another program's Ray join this one.
     with no_outside_contact(), mock.patch.object(utils, "write_ray_address"):
         head = {"include_dashboard": False, "labels": {"site": "head"}}
-        head |= {"resources": dict.fromkeys([*PIPELINES, "mouth"], 1)}
+        head |= {"resources": {"mouth": 1, "spot": 1}, "no_monitor": True}
+        # A node that is gone is noticed in a second, and one that is slow still has a minute.
+        head["_system_config"] = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             with ray_session(cluster.address):
@@ -53,18 +55,24 @@ def trapped_classes(deploy_config, folder):
     return classes
 
 
-@pytest.fixture(scope="module", params=PIPELINES)
-def rig(request, cluster, tmp_path_factory):
+@pytest.fixture(scope="module")
+def node(cluster):
+    return cluster.add_node(resources={"mouth": 1})
+
+
+@pytest.fixture(scope="class")
+def rig(request, cluster, node, tmp_path_factory):
     """The thinker and the vocoder are on the head, and each node has a talker."""
     thinker = {"allowed_token_ids": LETTERS_AND_SPACE, "logit_bias": {220: 1.0}}
-    options = {"deploy_config": request.param, **{f"stage_{i}_devices": "cpu" for i in range(3)}}
-    if request.param == "vlm_voice":
+    pipeline = request.cls.pipeline
+    options = {"deploy_config": pipeline, **{f"stage_{i}_devices": "cpu" for i in range(3)}}
+    if pipeline == "vlm_voice":
         options |= {"model": request.getfixturevalue("tiny_vlm")}
-        options |= {"voice": str(request.getfixturevalue("tiny_voice"))}
+        options |= {"voice": str(request.getfixturevalue("tiny_voice")), "heartbeat_timeout": 5}
         thinker |= {"max_tokens": 200}
         talker, traps = SamplingParams(), [300, 2, 6]
     else:
-        options |= {"model": request.getfixturevalue("tiny_minicpmo")}
+        options |= {"model": request.getfixturevalue("tiny_minicpmo"), "num_timesteps": 2}
         thinker |= {"max_tokens": 36}
         talker, traps = SamplingParams(max_tokens=100, logit_bias={EOS_CODE: -100}), [60, 9, 3]
     samplings = [
@@ -75,19 +83,16 @@ def rig(request, cluster, tmp_path_factory):
         expected = [undisturbed.generate(PROMPT, each, use_tqdm=False) for each in samplings]
     assert expected[0][0].text != expected[1][0].text
 
-    # Each pipeline has its own, as Ray counts a removed node's resources until it notices the loss.
-    place = {request.param: 1}
-    folder, node = tmp_path_factory.mktemp("traps"), cluster.add_node(resources=place)
-    options |= trapped_classes(request.param, folder)
+    wait_until(lambda: ray.available_resources().get("mouth") == 2)
+    folder = tmp_path_factory.mktemp("traps")
+    options |= trapped_classes(pipeline, folder)
     options |= {"stage_0_labels": {"site": "head"}, "stage_2_labels": {"site": "head"}}
-    options |= {"stage_1_num_replicas": 2, "stage_1_resources": place}
-    options |= {"heartbeat_timeout": 12, "shm_threshold_bytes": 256, "log_dir": folder}
+    options |= {"stage_1_num_replicas": 2, "stage_1_resources": {"mouth": 1}}
+    options |= {"shm_threshold_bytes": 256, "log_dir": folder}
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         with Omni(ray_address=cluster.address, **options) as omni:
             yield SimpleNamespace(**locals())
-    if node in cluster.worker_nodes:
-        cluster.remove_node(node)
 
 
 def replicas(omni, stage_id):
@@ -148,78 +153,91 @@ def wait_until_all_run(omni):
     )
 
 
-def test_two_nodes_give_the_results_of_one_and_both_talkers_work(rig):
-    speak(rig)
-    (thinker,), talkers = replicas(rig.omni, 0), replicas(rig.omni, 1)
-    assert thinker["node_id"] == rig.cluster.head_node.node_id
-    assert {talker["node_id"] for talker in talkers} == {thinker["node_id"], rig.node.node_id}
-    assert [talker["requests"] for talker in talkers] == [1, 1]
-    assert sum(stage["bytes_shared"] for stage in rig.omni.status()["stages"][:2]) > 0
+class EachPipeline:
+    """How a reply goes on depends on the stages. How a loss is noticed does not."""
+
+    def test_two_nodes_give_the_results_of_one_and_both_talkers_work(self, rig):
+        speak(rig)
+        (thinker,), talkers = replicas(rig.omni, 0), replicas(rig.omni, 1)
+        assert thinker["node_id"] == rig.cluster.head_node.node_id
+        assert {talker["node_id"] for talker in talkers} == {thinker["node_id"], rig.node.node_id}
+        assert [talker["requests"] for talker in talkers] == [1, 1]
+        assert sum(stage["bytes_shared"] for stage in rig.omni.status()["stages"][:2]) > 0
+
+    @pytest.mark.parametrize("stage_id", [0, 2, 1])
+    def test_a_killed_stage_loses_nothing(self, rig, stage_id):
+        speak_through(rig, stage_id, psutil.Process.kill)
+        wait_until_all_run(rig.omni)
+        assert sum(replica["restarts"] for replica in replicas(rig.omni, stage_id)) == 1
 
 
-def test_a_profile_has_every_nodes_trace_and_each_requests_way(rig):
-    rig.omni.start_profile("run")
-    speak(rig)
-    *traces, timeline = rig.omni.stop_profile()
-    assert rig.omni.stop_profile() == []
-    assert [path.stem for path in traces] == [
-        f"run_stage{stage}_replica{replica}" for stage, replica in [(0, 0), (1, 0), (1, 1), (2, 0)]
-    ]
-    assert b'"aten::' in traces[0].read_bytes()
-    spans = request_spans(timeline)
-    assert len(spans) == 2
-    for by_process in spans.values():
-        names = {span["name"] for each in by_process.values() for span in each}
-        assert names >= {
-            "request",
-            "queued",
-            "encode",
-            "prefill",
-            "decode",
-            "transfer",
-            "audio chunk",
-        }
-        assert {name.split("[")[0] for name in by_process} == {
-            "caller",
-            "thinker",
-            "talker",
-            "token2wav",
-        }
+class TestVlmVoice(EachPipeline):
+    pipeline = "vlm_voice"
+
+    def test_a_frozen_stage_is_replaced(self, rig):
+        speak_through(rig, 1, lambda victim: victim.send_signal(signal.SIGSTOP))
 
 
-@pytest.mark.parametrize("stage_id", [0, 2, 1])
-def test_a_killed_stage_loses_nothing(rig, stage_id):
-    speak_through(rig, stage_id, psutil.Process.kill)
-    wait_until_all_run(rig.omni)
-    assert sum(replica["restarts"] for replica in replicas(rig.omni, stage_id)) == 1
+class TestMiniCPMO(EachPipeline):
+    pipeline = "minicpmo_4_5_low_latency"
+
+    def test_a_profile_has_every_nodes_trace_and_each_requests_way(self, rig):
+        rig.omni.start_profile("run")
+        speak(rig)
+        *traces, timeline = rig.omni.stop_profile()
+        assert rig.omni.stop_profile() == []
+        assert [path.stem for path in traces] == [
+            f"run_stage{stage}_replica{replica}"
+            for stage, replica in [(0, 0), (1, 0), (1, 1), (2, 0)]
+        ]
+        assert b'"aten::' in traces[0].read_bytes()
+        spans = request_spans(timeline)
+        assert len(spans) == 2
+        for by_process in spans.values():
+            names = {span["name"] for each in by_process.values() for span in each}
+            assert names >= {
+                "request",
+                "queued",
+                "encode",
+                "prefill",
+                "decode",
+                "transfer",
+                "audio chunk",
+            }
+            assert {name.split("[")[0] for name in by_process} == {
+                "caller",
+                "thinker",
+                "talker",
+                "token2wav",
+            }
+
+    def test_a_node_can_be_removed(self, rig):
+        speak_through(rig, 1, lambda _: rig.cluster.remove_node(rig.node, allow_graceful=False))
+        assert sorted(replica["state"] for replica in replicas(rig.omni, 1)) == [
+            "restarting",
+            "running",
+        ]
+        rig.omni.check_health()
 
 
-def test_a_frozen_stage_is_replaced(rig):
-    speak_through(rig, 1, lambda victim: victim.send_signal(signal.SIGSTOP))
-
-
-def test_a_node_can_be_removed(rig):
-    speak_through(rig, 1, lambda _: rig.cluster.remove_node(rig.node, allow_graceful=False))
-    assert sorted(replica["state"] for replica in replicas(rig.omni, 1)) == [
-        "restarting",
-        "running",
-    ]
-    rig.omni.check_health()
-
-
-def test_a_start_outlives_a_node_that_ray_still_believes_in(cluster, caplog):
-    """Ray notices the loss after about 15 s. Until then it sends new actors there."""
+def test_a_start_outlives_a_node_that_ray_still_believes_in(cluster, caplog, tmp_path):
+    """Ray sends new actors to a node that does not answer, until it notices the loss."""
     place = {"spot": 1}
+    spare = placement_group([place])  # The head's is not free until the other node is lost.
+    assert spare.wait(60)
     lost = cluster.add_node(resources=place)
-    cluster.remove_node(lost, allow_graceful=False)
+    wait_until(lambda: ray.available_resources().get("spot") == 1)
+    lost.all_processes["raylet"][0].process.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:
-        options = {"stage_1_resources": place, "stage_init_timeout": 120}
+        options = {"stage_1_resources": place, "stage_init_timeout": 120, "report_to": tmp_path}
         starting = pool.submit(Omni, deploy_config=TOY, ray_address=cluster.address, **options)
-        wait_until(lambda: "spot" not in ray.cluster_resources(), 120)
-        spare = cluster.add_node(resources=place)
+        wait_until(lambda: any(tmp_path.glob("Speaker-*")))  # It is placed after the relay.
+        cluster.remove_node(lost, allow_graceful=False)
+        wait_until(lambda: ray.cluster_resources()["spot"] == 1, 120)
+        remove_placement_group(spare)
     with starting.result() as omni:
         (relay,) = replicas(omni, 1)
-        assert (relay["node_id"], relay["restarts"]) == (spare.node_id, 0)
+        assert (relay["node_id"], relay["restarts"]) == (cluster.head_node.node_id, 0)
         assert omni.generate("still here", use_tqdm=False)[1].audio.numel() > 0
     assert "'relay' was sent to a lost node" in caplog.text
 
