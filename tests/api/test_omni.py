@@ -6,7 +6,9 @@ import copy
 import gc
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,9 +29,7 @@ from omni_runtime import (
 
 
 @pytest.fixture(scope="module", params=["inline", "ray"])
-def executor(request):
-    if request.param == "ray":
-        request.getfixturevalue("shared_ray")
+def executor(request, shared_ray):
     return request.param
 
 
@@ -257,17 +257,24 @@ def test_a_failed_start_shows_its_cause():
 
 
 @pytest.mark.parametrize("limit", ["stage_init_timeout", "init_timeout"])
-def test_start_up_time_limits_hold(limit):
-    with pytest.raises(EngineDeadError, match=f"relay did not start within {limit}"):
-        inline(stage_1_load_seconds=8, **{limit: 2})
+def test_start_up_time_limits_hold(limit, tmp_path):
+    with pytest.raises(EngineDeadError, match=f"relay.* did not start within {limit}"):
+        inline(stage_1_loading_until=tmp_path / "go", **{limit: 0.3})
+    (tmp_path / "go").touch()
 
 
-@pytest.mark.parametrize("executor", ["inline", "ray"])
-def test_a_slow_download_does_not_count_against_them(shared_ray, executor):
-    limit = {"inline": 2, "ray": 12}[executor]  # Ample for all but the download.
-    options = {"stage_init_timeout": limit, "stage_0_download_seconds": limit + 1}
+def test_a_slow_download_does_not_count_against_them(executor, tmp_path, monkeypatch):
+    """The caller's clock runs only during the download, so the rest may take any time."""
+    mark = tmp_path / "downloading"
+
+    def monotonic():
+        return min(1.5, time.time() - mark.stat().st_mtime) if mark.exists() else 0
+
+    monkeypatch.setattr("omni_runtime.hosts.base.time", SimpleNamespace(monotonic=monotonic))
+    options = {"stage_init_timeout": 0.5, "download_seconds": 1.5, "download_mark": mark}
     with Omni(deploy_config=TOY, executor=executor, output_modalities=["text"], **options) as omni:
         assert omni.is_running
+    assert mark.exists()
 
 
 def test_output_modalities_start_only_what_they_need():

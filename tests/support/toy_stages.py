@@ -23,6 +23,8 @@ def expected_audio(text):
 class ToySettings(StageSettings):
     load_seconds: float = 0
     download_seconds: float = 0
+    download_mark: str = ""
+    """The file that it makes when its download has begun."""
     loading_until: str | None = None
     """It loads until this file exists."""
     load_error: str | None = None
@@ -44,6 +46,7 @@ class Toy(Stage):
             time.sleep(0.01)
         if settings.download_seconds:
             with hub.Repository("some/model")._hub_call():
+                Path(settings.download_mark).touch()
                 time.sleep(settings.download_seconds)
         if settings.load_error:
             raise RuntimeError(settings.load_error)

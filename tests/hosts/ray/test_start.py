@@ -5,12 +5,14 @@ import json
 import subprocess
 import sys
 
+import pytest
 from helpers import TOY
 
 # Ray is imported first, as a user's script might. If the protection has stopped working, the
 # tripwires end the start before anything can leave this machine.
 EMBEDDED = f"""
-import contextlib, json, os, psutil, ray
+import contextlib, json, os, psutil, ray, threading, time
+from concurrent.futures import ThreadPoolExecutor
 from ray._private import ray_constants, services
 
 def start_process(command, process_type, *args, **kwargs):
@@ -29,8 +31,13 @@ services.node_ip_address_from_perspective = look_up_address
 os.environ.pop("RAY_worker_niceness", None)
 os.nice(1)
 from omni_runtime import Omni
-with Omni(deploy_config={str(TOY)!r}, ray_address="local") as omni:
-    omni.generate("hello")
+with ThreadPoolExecutor(1) as pool:
+    starter = pool.submit(threading.get_native_id).result()
+    omni = pool.submit(Omni, deploy_config={str(TOY)!r}, ray_address="local").result()
+while os.path.exists(f"/proc/self/task/{{starter}}"):
+    time.sleep(0.01)
+with omni:
+    text = omni.generate("alive")[0].text
     children = psutil.Process().children(recursive=True)
     sockets, commands = [], []
     for process in [psutil.Process(), *children]:
@@ -38,6 +45,7 @@ with Omni(deploy_config={str(TOY)!r}, ray_address="local") as omni:
             sockets += process.net_connections("inet")
             commands.append(" ".join(process.cmdline()[:3]))
     report = dict(
+        text=text,
         started=started,
         nice=[os.nice(0)] + [
             psutil.Process(stage["replicas"][0]["pid"]).nice() for stage in omni.status()["stages"]
@@ -47,6 +55,14 @@ with Omni(deploy_config={str(TOY)!r}, ray_address="local") as omni:
     )
 alive = psutil.wait_procs(children, timeout=30)[1]
 report["left"] = [p.name() for p in alive if p.status() != psutil.STATUS_ZOMBIE]
+
+report["later"] = later = []
+setattr(ray, "init", lambda *args, **options: later.append("started with its defaults"))
+for call in (omni.status, lambda: ray.put(1)):
+    try:
+        call()
+    except Exception:
+        later.append("refused")
 print(json.dumps(report))
 """
 
@@ -57,9 +73,18 @@ def run(script):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_embedded_ray_stays_on_loopback_keeps_the_priority_and_leaves_nothing_running():
-    report = run(EMBEDDED)
+@pytest.fixture(scope="module")
+def report():
+    return run(EMBEDDED)
+
+
+def test_ray_outlives_the_thread_that_started_it_and_never_restarts_by_itself(report):
+    assert (report["text"], report["later"]) == ("alive ", ["refused", "refused"])
+
+
+def test_embedded_ray_stays_on_loopback_keeps_the_priority_and_leaves_nothing_running(report):
     assert {"gcs_server", "raylet"} <= set(report["started"]), "the tripwire was not in the path"
+    assert "monitor" not in report["started"]
     assert not [command for command in report["commands"] if "dashboard.py" in command]
     assert report["addresses"]
     for address in set(report["addresses"]):
@@ -85,24 +110,3 @@ with omni_runtime.Omni(deploy_config={str(TOY)!r}, executor="inline") as omni:
 print(json.dumps([light, "ray" in sys.modules]))
 """
     assert run(script) == [["onnxruntime"], False]
-
-
-def test_ray_outlives_the_thread_that_started_it_and_never_restarts_by_itself():
-    script = f"""
-import json, time, ray
-from concurrent.futures import ThreadPoolExecutor
-from omni_runtime import Omni
-with ThreadPoolExecutor(1) as pool:
-    omni = pool.submit(Omni, deploy_config={str(TOY)!r}, output_modalities=["text"]).result()
-time.sleep(1)
-seen = [omni.generate("alive")[0].text]
-omni.close()
-setattr(ray, "init", lambda *args, **options: seen.append("started with its defaults"))
-for call in (omni.status, lambda: ray.put(1)):
-    try:
-        call()
-    except Exception:
-        seen.append("refused")
-print(json.dumps(seen))
-"""
-    assert run(script) == ["alive ", "refused", "refused"]

@@ -1,6 +1,5 @@
 """What the Ray host does about stages that hang, crash or cannot start."""
 
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,24 +23,28 @@ def text_engine(**keywords):
     return Omni(deploy_config=TOY, output_modalities=["text"], **keywords)
 
 
-def test_a_long_step_is_no_death_but_a_stuck_one_is_replaced(tmp_path):
-    with text_engine(heartbeat_timeout=4, step_timeout=11) as omni:
-        threading.Timer(6, (tmp_path / "slow").touch).start()
-        assert omni.generate(f"block:{tmp_path}/slow done")[0].text.endswith("done ")
+def test_a_long_step_is_no_death(tmp_path):
+    with text_engine(heartbeat_timeout=3) as omni:
+        stream = omni.stream(f"first block:{tmp_path}/slow done")
+        next(stream)
+        time.sleep(4.5)
+        (tmp_path / "slow").touch()
+        assert [delta.text for delta in stream][-1] == "done "
         assert replica(omni, 0)["restarts"] == 0
 
+
+def test_a_stuck_step_or_a_prepare_that_outlasts_its_request_gets_the_process_replaced(tmp_path):
+    with text_engine(step_timeout=1) as omni:
         stream = omni.stream(f"first block:{tmp_path}/stuck last")
         words, stuck = [next(stream).text], psutil.Process(replica(omni, 0)["pid"])
         wait_until(lambda: not stuck.is_running())
         (tmp_path / "stuck").touch()
         assert words + [d.text for d in stream] == ["first ", f"block:{tmp_path}/stuck ", "last "]
 
-
-def test_a_prepare_that_outlasts_its_request_gets_the_process_replaced():
-    with text_engine(step_timeout=1, request_timeout=1) as omni:
+        restarts = replica(omni, 0)["restarts"]
         with pytest.raises(RequestTimeoutError):
-            omni.generate("wedge")
-        wait_until(lambda: replica(omni, 0)["restarts"] == 1)
+            omni.generate({"prompt": "wedge", "timeout": 1})
+        wait_until(lambda: replica(omni, 0)["restarts"] == restarts + 1)
 
 
 def test_a_request_that_kills_its_process_fails_alone():
