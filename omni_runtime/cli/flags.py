@@ -2,11 +2,12 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import yaml
+from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from ..api.omni import Omni
 from ..deploy.yaml_text import parse_yaml
@@ -14,10 +15,19 @@ from ..deploy.yaml_text import parse_yaml
 API_KEY_VARIABLE = "OMNI_RUNTIME_API_KEY"
 
 
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not '{text}'")
-    return int(text)
+def flag_type(annotation: Any, expected: str) -> Callable[[str], Any]:
+    """For argparse: reads a value as pydantic reads this type."""
+
+    def read(text: str) -> Any:
+        try:
+            return TypeAdapter(annotation).validate_python(text)
+        except ValidationError:
+            raise argparse.ArgumentTypeError(f"expected {expected}, not '{text}'") from None
+
+    return read
+
+
+positive_int = flag_type(PositiveInt, "a whole number of 1 or more")
 
 
 def _override(text: str) -> tuple[str, Any]:

@@ -3,36 +3,65 @@
 import argparse
 import gc
 import ipaddress
-import json
 import math
 import os
-import re
 import signal
 import sys
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, Json, StringConstraints
 
 from ..api.async_omni import AsyncOmni
 from ..errors import ConfigError
 from ..heap import keep_no_large_blocks
 from ..server.settings import RESPONSE_STYLES, ServerSettings
-from .flags import API_KEY_VARIABLE, add_engine_flags, positive_int
+from .flags import API_KEY_VARIABLE, add_engine_flags, flag_type, positive_int
 
 # The second, so that a server moved over from vLLM does not silently lose its key.
 _KEY_VARIABLES = (API_KEY_VARIABLE, "VLLM_API_KEY")
 _OPEN_FILES = 65_536
 
+_Origin = Annotated[
+    str,
+    Field(pattern=r"^(\*|[a-z-]+://[^/\s]+)$"),
+    BeforeValidator(lambda text: text.lower().removesuffix("/")),
+]
+_Domain = Annotated[str, Field(pattern=r"(?-u)^(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*$")]
+_KeysByStage = Json[dict[Annotated[str, Field(pattern=r"^\d+$")], dict[str, Any]]]
+
+_port = flag_type(Annotated[int, Field(ge=0, lt=2**16)], "a port from 0 to 65535")
+_seconds = flag_type(Annotated[float, Field(ge=0, allow_inf_nan=False)], "a number of seconds")
+_key = flag_type(Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], "a key")
+
+
+def _folder(text: str) -> Path:
+    if os.open not in os.supports_dir_fd:
+        raise argparse.ArgumentTypeError("this system cannot keep links from leading out of it")
+    if not text or not (folder := Path(text).expanduser()).is_dir():
+        raise argparse.ArgumentTypeError(f"expected a folder that exists, not '{text}'")
+    return folder.absolute()
+
+
+_SETTINGS: dict[str, tuple[Any, str]] = {
+    "served_model_name": (str, "NAME"),
+    "allowed_origins": (flag_type(_Origin, "an origin like https://host"), "ORIGIN"),
+    "allowed_local_media_path": (_folder, "FOLDER"),
+    "allowed_media_domains": (flag_type(_Domain, "a host's name"), "DOMAIN"),
+    "allowed_media_networks": (ipaddress.ip_network, "CIDR"),
+    "max_request_bytes": (positive_int, "BYTES"),
+    "total_request_bytes": (positive_int, "BYTES"),
+    "media_timeout": (_seconds, "SECONDS"),
+    "drain_timeout": (_seconds, "SECONDS"),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    usual = ServerSettings()
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="the same as --model")
     add = parser.add_argument_group("service").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_port, default=8000, help="0 takes a free one (default: %(default)s)")
-    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    add("--served-model-name", metavar="NAME", help="(default: the model's id)", **several)
     add(
         "--api-key",
         type=_key,
@@ -40,57 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help=f"clients must send it; repeat the flag for more (default: ${API_KEY_VARIABLE})",
     )
-    add(
-        "--allowed-origins",
-        type=_origin,
-        metavar="ORIGIN",
-        help="web pages that may call the server, such as https://app.example.com",
-        **several,
-    )
-    add(
-        "--allowed-local-media-path",
-        type=_folder,
-        metavar="FOLDER",
-        help="clients may name the files under it (default: no files)",
-    )
-    add(
-        "--allowed-media-domains",
-        type=_domain,
-        metavar="DOMAIN",
-        help="fetch media only from these, such as example.com or *.example.com",
-        **several,
-    )
-    add(
-        "--allowed-media-networks",
-        type=ipaddress.ip_network,
-        metavar="CIDR",
-        help="private networks that media may also be fetched from",
-        **several,
-    )
-    add(
-        "--max-request-bytes",
-        type=positive_int,
-        metavar="BYTES",
-        help=f"for a body and the media that it names (default: {usual.max_request_bytes})",
-    )
-    add(
-        "--total-request-bytes",
-        type=positive_int,
-        metavar="BYTES",
-        help="for those of all requests; past it, they wait (default: 4 x --max-request-bytes)",
-    )
-    add(
-        "--media-timeout",
-        type=_seconds,
-        metavar="SECONDS",
-        help=f"to fetch all of a request's media (default: {usual.media_timeout})",
-    )
-    add(
-        "--drain-timeout",
-        type=_seconds,
-        metavar="SECONDS",
-        help=f"for requests to finish after SIGTERM (default: {usual.drain_timeout})",
-    )
+    for name, (kind, metavar) in _SETTINGS.items():
+        flag, field = f"--{name.replace('_', '-')}", ServerSettings.model_fields[name]
+        several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+        options = several if field.default == () else {"default": field.default}
+        add(flag, type=kind, metavar=metavar, help=field.description, **options)
     add(
         "--response-style",
         choices=RESPONSE_STYLES,
@@ -98,7 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--stage-overrides",
-        type=_stage_overrides,
+        type=flag_type(_KeysByStage, """JSON like '{"0": {...}}'"""),
         default={},
         metavar="JSON",
         help="""deploy keys by stage, such as '{"0": {"max_num_seqs": 8}}'""",
@@ -122,6 +105,11 @@ def run(args: argparse.Namespace) -> int:
         args.usage_error("give the model once, as MODEL or as --model")
     args.model = args.model or args.model_tag
     del args.trust_remote_code
+    overrides = {
+        f"stage_{stage}_{key}": value
+        for stage, keys in args.stage_overrides.items()
+        for key, value in keys.items()
+    }
     settings = _settings(args)
     _allow_many_connections()
     if args.executor != "inline":
@@ -135,7 +123,7 @@ def run(args: argparse.Namespace) -> int:
             )
         _say("Starting the stages. A first run downloads their weights.")
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-        with AsyncOmni.from_cli_args(args, **args.stage_overrides | dict(args.set)) as omni:
+        with AsyncOmni.from_cli_args(args, **overrides | dict(args.set)) as omni:
 
             def announce() -> None:
                 gc.freeze()  # A full collection over the libraries' objects would stall streams.
@@ -147,7 +135,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace) -> ServerSettings:
-    given = {field.name: getattr(args, field.name, None) for field in fields(ServerSettings)}
+    given = {name: getattr(args, name) for name in ServerSettings.model_fields}
     variable = next((name for name in _KEY_VARIABLES if name in os.environ), None)
     if variable and not args.api_key:
         if not os.environ[variable].strip():  # Most likely a secret that failed to load.
@@ -173,57 +161,3 @@ def _allow_many_connections() -> None:
 
 def _say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
-
-
-def _require(condition: object, expected: str, text: str) -> None:
-    if not condition:
-        raise argparse.ArgumentTypeError(f"expected {expected}, not '{text}'")
-
-
-def _port(text: str) -> int:
-    _require(text.isdecimal() and int(text) < 2**16, "a port from 0 to 65535", text)
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    seconds = math.nan
-    with suppress(ValueError):
-        seconds = float(text)
-    _require(0 <= seconds < math.inf, "a number of seconds", text)
-    return seconds
-
-
-def _key(text: str) -> str:
-    _require(text.strip(), "a key", text)
-    return text.strip()
-
-
-def _origin(text: str) -> str:
-    origin = text.lower().removesuffix("/")
-    _require(re.fullmatch(r"\*|[a-z-]+://[^/\s]+", origin), "an origin like https://host", text)
-    return origin
-
-
-def _domain(text: str) -> str:
-    _require(
-        re.fullmatch(r"(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*", text, re.ASCII), "a host's name", text
-    )
-    return text
-
-
-def _folder(text: str) -> Path:
-    if os.open not in os.supports_dir_fd:
-        raise argparse.ArgumentTypeError("this system cannot keep links from leading out of it")
-    _require(text and Path(text).expanduser().is_dir(), "a folder that exists", text)
-    return Path(text).expanduser().absolute()
-
-
-def _stage_overrides(text: str) -> dict[str, Any]:
-    stages = None
-    with suppress(ValueError):
-        stages = json.loads(text)
-    if not isinstance(stages, dict) or not all(
-        stage.isdecimal() and isinstance(keys, dict) for stage, keys in stages.items()
-    ):
-        raise argparse.ArgumentTypeError(f"""expected JSON like '{{"0": {{...}}}}', not '{text}'""")
-    return {f"stage_{s}_{key}": value for s, keys in stages.items() for key, value in keys.items()}

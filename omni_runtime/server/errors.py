@@ -52,15 +52,15 @@ def as_api_error(error: Exception, request_id: str) -> ApiError:
     for kind, status, code in _ENGINE_ERRORS:
         if isinstance(error, kind):  # The stage has logged its traceback.
             logger.error("Request %s failed: %s", request_id, str(error).removeprefix("prompt 0: "))
-            return failure(error.summary, request_id, status, code)
+            return _failure(error.summary, request_id, status, code)
     logger.error("Request %s failed", request_id, exc_info=error)
     cause = "the server ran out of memory" if is_out_of_memory(error) else "the server failed"
     if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
         cause += f": {os.strerror(error.errno)}"
-    return failure(cause, request_id)
+    return _failure(cause, request_id)
 
 
-def failure(cause: str, request_id: str, status: int = 500, code: str | None = None) -> ApiError:
+def _failure(cause: str, request_id: str, status: int = 500, code: str | None = None) -> ApiError:
     """The message has the id too, as it is often all that a user is shown."""
     return ApiError(f"{cause} (request {request_id} in the server's log)", None, status, code)
 
