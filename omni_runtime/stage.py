@@ -61,6 +61,10 @@ class Request:
     """
     cache_salt: str = ""
     """The prompt's. What is cached from a caller's data may serve only requests with the same."""
+    timed: Callable[[str], AbstractContextManager[Any]] = field(
+        default=nullcontext, compare=False, repr=False
+    )
+    """Names a part of `prepare` in the timeline: `with request.timed("resize"): ...`."""
 
 
 @dataclass
@@ -140,6 +144,11 @@ class Stage(ABC):
     Settings: ClassVar[type[StageSettings]] = StageSettings
     tasks: ClassVar[tuple[str, ...]] = ("reply",)
     """The values of `Prompt.task` that it serves as a first stage. Others never reach it."""
+    takes_media_keys: ClassVar[bool] = False
+    """Whether it caches its work on media, and takes them as `request.media_keys.Keyed`.
+
+    It is not inherited, as a subclass may look at the media itself.
+    """
 
     def __init__(self, settings: Any, context: StageContext) -> None:
         """Load the weights. `settings` is a validated instance of `Settings`."""

@@ -14,13 +14,15 @@ from ..deploy.schema import DeployConfig
 from ..errors import EngineDeadError, EngineGenerateError, InputError, RequestTimeoutError
 from ..hosts.base import Host
 from ..profiling.timeline import Recorder
+from ..request.media_keys import Keyed
 from ..request.outputs import OmniRequestOutput
-from ..request.prompts import HEAR_VIDEOS, ParsedPrompt
+from ..request.prompts import ParsedPrompt, Prompt
 from ..request.sampling_params import SamplingParams, derive_seed
 from ..stage import Chunk
 from ..wire.messages import Check, Crash, Failure, Lost, Message, Numbered, Open
 from .courier import Courier
 from .media_decoder import MediaDecoder
+from .media_reader import MediaReader
 from .replicas import Replica
 from .router import Router
 from .status import describe
@@ -29,6 +31,7 @@ from .ticket import Attempt, Ticket
 _DEADLINE_STEP_S, _STEPS_PER_TICK = 0.1, 10
 _TICKS_PER_SWEEP, _MOST_TICKS_BETWEEN_CHECKS = 5, 16
 _MOST_FAR_BEHIND = 16
+_TURNS_LOOKED_BACK = 16
 
 
 class Coordinator:
@@ -52,19 +55,11 @@ class Coordinator:
         self._courier = Courier(host.send, self._on_unsendable, self._do, self.recorder)
         self._router = Router(plans, self._courier, self._end)
         self._admitted: dict[Ticket, None] = {}
-        self._at_the_door: dict[Ticket, ParsedPrompt] = {}
+        self._at_the_door: dict[Ticket, None] = {}
         self._with_deadline: dict[Ticket, None] = {}
-        self._to_decode_again: dict[Ticket, ParsedPrompt] = {}
         self._behind = WeakSet[Ticket]()  # Also those that have ended, while their output is held.
-        first = config.stages[0]
-        self._media = MediaDecoder(
-            first.media_io_kwargs,
-            # The thinker's own default, as it is here that a sound track is kept or not.
-            first.settings["cpu"].get("mm_processor_kwargs", {}).get(HEAR_VIDEOS, False),
-            self._do,
-            self._open,
-            lambda ticket, error: self._end(ticket, _as_request_error(error)),
-        )
+        self._reader = MediaReader(self._router.by_stage[0], self.recorder)
+        self._media = MediaDecoder(self._reader, self._do, self._open, self._refuse)
         self._lock, self._actions = threading.RLock(), deque[Callable[[], None]]()
         self._is_acting, self._ticks = False, 0
         self._closing = threading.Event()
@@ -102,11 +97,12 @@ class Coordinator:
             for stage in ticket.stages
             if stage.final_output_type and stage.final_output_type in wanted
         }
-        self._do(self._enqueue, ticket, parsed)
+        ticket.undecoded, ticket.turns = parsed, _turns(parsed.prompt)
+        self._do(self._enqueue, ticket, parsed.timeout or self._config.pipeline.request_timeout)
 
-    def _enqueue(self, ticket: Ticket, parsed: ParsedPrompt) -> None:
-        self._at_the_door[ticket] = parsed
-        if timeout := parsed.timeout or self._config.pipeline.request_timeout:
+    def _enqueue(self, ticket: Ticket, timeout: float | None) -> None:
+        self._at_the_door[ticket] = None
+        if timeout:
             ticket.timeout, self._with_deadline[ticket] = timeout, None
         try:
             self._require_open()
@@ -117,20 +113,48 @@ class Coordinator:
     def _admit(self) -> None:
         while self._at_the_door and len(self._admitted) < self._config.pipeline.max_requests:
             ticket = next(iter(self._at_the_door))
-            parsed, self._admitted[ticket] = self._at_the_door.pop(ticket), None
-            if parsed.prompt.media or not isinstance(parsed.voice, str | None):
-                self._media.submit(ticket, parsed)
-            else:
-                self._do(self._open, ticket, parsed.prompt, parsed.voice)
+            self._admitted[ticket] = self._at_the_door.pop(ticket)
+            self._do(self._start, ticket)
 
-    def _open(self, ticket: Ticket, prompt: Any, voice: Any) -> None:
-        if ticket in self._admitted:
-            ticket.prompt, ticket.voice = prompt, voice
+    def _start(self, ticket: Ticket) -> None:
+        """Also again, after `_set_aside`."""
+        if ticket not in self._admitted:
+            return
+        parsed, ticket.undecoded = ticket.undecoded, None
+        if parsed is None:
             self._router.want(ticket)
+        elif parsed.prompt.media or not isinstance(parsed.voice, str | None):
+            self._media.submit(ticket, parsed)
+        else:
+            self._open(ticket, parsed, None)
+
+    def _set_aside(self, ticket: Ticket) -> None:
+        """It frees its share of every stage and of the memory for media."""
+        self._router.release(ticket)
+        self._media.release(ticket)
+        if ticket.undecoded:
+            ticket.prompt = ticket.voice = None
+
+    def _open(self, ticket: Ticket, decoded: ParsedPrompt, again: ParsedPrompt | None) -> None:
+        keys = [item.key for item in decoded.prompt.media_items() if isinstance(item, Keyed)]
+        if ticket.draws[0] and keys != ticket.media_keys:
+            self._end(ticket, InputError("one of its files changed while the reply was under way"))
+        elif ticket in self._admitted:
+            ticket.prompt, ticket.voice = decoded.prompt, decoded.voice
+            ticket.undecoded, ticket.media_keys = again, keys
+            self._router.want(ticket)
+
+    def _refuse(self, ticket: Ticket, error: Exception) -> None:
+        if isinstance(error, TypeError | ValueError | OverflowError):
+            error = InputError(str(error))
+        elif not isinstance(error, EngineDeadError):
+            cause = f"{type(error).__name__}: {error}"
+            error = EngineGenerateError(cause).summarised("the prompt could not be prepared")
+        self._end(ticket, error)
 
     def _on_unsendable(self, message: Open | Numbered, error: Exception) -> None:
         if attempt := self._router.attempts.get(message.attempt_id):
-            self._do(self._end, attempt.ticket, _as_request_error(error))
+            self._do(self._refuse, attempt.ticket, error)
 
     def on_messages(self, messages: list[Message]) -> None:
         self._do(self._handle, messages)
@@ -149,11 +173,16 @@ class Coordinator:
                 self._router.on_error(attempt, message.message)
             elif isinstance(message, Lost) or _num_sent_before(message) > attempt.received:
                 self._router.on_loss(attempt)
+                if attempt.hop.input is None and attempt.ticket.undecoded:  # It may lack media.
+                    self._set_aside(attempt.ticket)
+                    self._start(attempt.ticket)
             elif isinstance(message, Numbered) and message.number == attempt.received:
                 self._receive(attempt, message)
 
     def _receive(self, attempt: Attempt, message: Numbered) -> None:
         ticket, hop = attempt.ticket, attempt.hop
+        if not attempt.received and (first := ticket.attempts.get(0)):
+            first.replica.remember(ticket)
         attempt.received += 1
         ticket.quiet_ticks, unread_bytes = 0, ticket.unread_bytes
         if ticket.crashes:  # This chunk may clear it, and make room for the next suspect.
@@ -174,7 +203,8 @@ class Coordinator:
         if not ticket.unfinished:
             self._end(ticket)
         elif unread_bytes > (limit := self._unread_limit(ticket)):
-            self._park(ticket, limit)
+            ticket.is_parked, ticket.resumes_at_bytes = True, limit // 2
+            self._set_aside(ticket)
 
     def _unread_limit(self, ticket: Ticket) -> int:
         """Once all readers together have left too much, each gets only a small part."""
@@ -185,13 +215,6 @@ class Coordinator:
         unread_by_all = sum(other.unread_bytes for other in self._behind)
         return least if unread_by_all > _MOST_FAR_BEHIND * most else most
 
-    def _park(self, ticket: Ticket, limit: int) -> None:
-        """It frees its share of every stage and of the memory for media, and is replayed later."""
-        ticket.is_parked, ticket.resumes_at_bytes = True, limit // 2
-        self._router.release(ticket)
-        if (parsed := self._media.release(ticket)) is not None:
-            self._to_decode_again[ticket], ticket.prompt, ticket.voice = parsed, None, None
-
     def on_read(self, ticket: Ticket, delta: OmniRequestOutput) -> None:
         """The reader has taken a delta from the sink."""
         ticket.mark_read(delta)
@@ -201,17 +224,14 @@ class Coordinator:
     def _resume(self, ticket: Ticket) -> None:
         if ticket.is_parked and ticket.unread_bytes <= ticket.resumes_at_bytes:
             ticket.is_parked = False
-            if (parsed := self._to_decode_again.pop(ticket, None)) is not None:
-                self._media.submit(ticket, parsed)
-            elif ticket in self._admitted:
-                self._router.want(ticket)
+            self._start(ticket)
 
     def _replica(self, plan: WorkerPlan) -> Replica:
         return self._router.by_stage[plan.stages[0].stage_id][plan.replica]
 
     def on_start(self, plan: WorkerPlan, node_id: str) -> None:
         with self._lock:
-            self._replica(plan).start(node_id)
+            self._replica(plan).start(plan, node_id)
             self._do(self._router.unsettle)
 
     def on_death(self, plan: WorkerPlan, cause: str, while_starting: bool = False) -> float:
@@ -254,31 +274,22 @@ class Coordinator:
             self._router.sweep()
         self._router.unsettle()
 
-    def abort(self, tickets: Collection[Ticket]) -> None:
-        self._do(self._end_all, lambda ticket: True, list(tickets))
+    def abort(self, tickets: Collection[Ticket], error: Exception | None = None) -> None:
+        self._do(self._end_all, list(tickets), error)
 
     def abort_ids(self, request_ids: Collection[str]) -> None:
-        self._do(self._end_all, lambda ticket: ticket.request_id in request_ids)
+        with self._lock:
+            tickets = [*self._at_the_door, *self._admitted]
+            self.abort([ticket for ticket in tickets if ticket.request_id in request_ids])
 
-    def _end_all(
-        self,
-        is_chosen: Callable[[Ticket], bool],
-        tickets: list[Ticket] | None = None,
-        error: Exception | None = None,
-    ) -> None:
-        for ticket in [*self._at_the_door, *self._admitted] if tickets is None else tickets:
-            if is_chosen(ticket):
-                self._end(ticket, error)
+    def _end_all(self, tickets: list[Ticket], error: Exception | None) -> None:
+        for ticket in tickets:
+            self._end(ticket, error)
 
     def _end(self, ticket: Ticket, error: Exception | None = None) -> None:
         if ticket not in self._admitted and ticket not in self._at_the_door:
             return
-        for table in (
-            self._admitted,
-            self._at_the_door,
-            self._with_deadline,
-            self._to_decode_again,
-        ):
+        for table in (self._admitted, self._at_the_door, self._with_deadline):
             table.pop(ticket, None)
         if error is not None:
             ticket.error = type(error)(f"prompt {ticket.index}: {error}")
@@ -292,9 +303,8 @@ class Coordinator:
             if self._on_end:
                 self._on_end(ticket)
         finally:
-            self._router.release(ticket)
-            ticket.prompt = ticket.voice = None
-            self._media.release(ticket)
+            self._set_aside(ticket)
+            ticket.prompt = ticket.voice = ticket.undecoded = None
             ticket.sink(ticket, None)
 
     def check_health(self) -> None:
@@ -308,7 +318,9 @@ class Coordinator:
             waiting = len(self._at_the_door) + sum(not t.attempts for t in self._admitted)
             running = len(self._at_the_door) + len(self._admitted) - waiting
             requests = {"running": running, "waiting": waiting}
-            return describe(self._router.replicas, states) | {"requests": requests}
+            media = {"bytes_decoded": self._reader.decoded_bytes}
+            media["bytes_sent"] = self._courier.media_bytes
+            return describe(self._router.replicas, states) | {"requests": requests, "media": media}
 
     def _require_open(self) -> None:
         if self.closed:
@@ -320,7 +332,8 @@ class Coordinator:
             if self.closed:
                 return
             self._closing.set()
-            self._do(self._end_all, lambda _: True, None, EngineDeadError("the engine was closed"))
+            tickets = [*self._at_the_door, *self._admitted]
+            self.abort(tickets, EngineDeadError("the engine was closed"))
         self.host.close()
 
 
@@ -328,13 +341,12 @@ def _num_sent_before(message: Numbered | Check) -> int:
     return message.number if isinstance(message, Numbered) else message.num_sent or 0
 
 
-def _as_request_error(error: Exception) -> Exception:
-    if isinstance(error, TypeError | ValueError | OverflowError):
-        return InputError(str(error))
-    if isinstance(error, EngineDeadError):
-        return error
-    cause = f"{type(error).__name__}: {error}"
-    return EngineGenerateError(cause).summarised("the prompt could not be prepared")
+def _turns(prompt: Prompt) -> list[int]:
+    """They only steer a request to a replica, so a collision does no harm."""
+    turns = [hash(prompt.cache_salt)]
+    for message in prompt.messages or ():
+        turns.append(hash((turns[-1], *(part.get("text") for part in message["content"]))))
+    return turns[1:][-_TURNS_LOOKED_BACK:]
 
 
 def _seeded(sampling: list[SamplingParams]) -> list[SamplingParams]:

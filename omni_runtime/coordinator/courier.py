@@ -73,5 +73,5 @@ def _sizes(opening: Open) -> tuple[int, int]:
     if (prompt := opening.prompt) is None:
         return 0, 0
     texts = [prompt.text or "", *(part.get("text", "") for part in prompt.parts())]
-    items = [opening.voice, *(item for of_kind in prompt.media.values() for item in of_kind)]
-    return sum(map(len, texts)) + 4 * len(prompt.token_ids or ()), sum(map(bytes_in, items))
+    text_bytes = sum(map(len, texts)) + 4 * len(prompt.token_ids or ())
+    return text_bytes, sum(map(bytes_in, [opening.voice, *prompt.media_items()]))

@@ -7,16 +7,14 @@ from typing import Any
 
 from ..heap import release_freed_memory
 from ..media.meter import Meter, StopDecoding
-from ..media.settings import MediaReading
-from ..request.prompt_media import decode_media, decode_voice, estimate_media
-from ..request.prompts import ParsedPrompt, Prompt
+from ..request.prompts import ParsedPrompt
 from ..worker.thread_pool import ThreadPool
 from .media_budget import MediaBudget, Share
+from .media_reader import MediaReader
 from .ticket import Ticket
 
 _THREADS = 4
 _LARGE_BYTES, _TICKS_TO_LET_GO = 64_000_000, 3
-_WORTH_DECODING_AGAIN = 4  # Times the size of the files.
 
 
 @dataclass(eq=False)
@@ -35,22 +33,19 @@ class MediaDecoder:
 
     def __init__(
         self,
-        settings: MediaReading,
-        hear_videos: bool,
+        reader: MediaReader,
         do: Callable[..., None],
-        on_decoded: Callable[[Ticket, Prompt, Any], None],
+        on_decoded: Callable[[Ticket, ParsedPrompt, ParsedPrompt | None], None],
         on_error: Callable[[Ticket, Exception], None],
     ) -> None:
-        self._settings, self._hear_videos, self._do = settings, hear_videos, do
+        self._reader, self._do, settings = reader, do, reader.settings
         self._on_decoded, self._on_error = on_decoded, on_error
         self._limit = settings.max_decoded_bytes
         total = max(settings.max_total_decoded_bytes, self._limit)
         self._budget = MediaBudget(total, small=min(_LARGE_BYTES, total // 8))
         # Two pools, so that a refusal does not queue behind long files.
-        self._headers, self._decoding = (
-            ThreadPool("media-headers", _THREADS),
-            ThreadPool("media", _THREADS),
-        )
+        self._headers = ThreadPool("media-headers", _THREADS)
+        self._decoding = ThreadPool("media", _THREADS)
         self._jobs: dict[Ticket, _Job] = {}
         self._lingering: dict[_Job, int] = {}
 
@@ -59,16 +54,14 @@ class MediaDecoder:
         self._budget.join(job)
         self._headers.submit(partial(self._estimate, job))
 
-    def release(self, ticket: Ticket) -> ParsedPrompt | None:
-        """Frees its memory or its place. Returns its prompt, if that was kept to decode again."""
-        if (job := self._jobs.pop(ticket, None)) is None:
-            return None
-        parsed, job.ticket, job.parsed = job.parsed, None, None
-        if job.is_handed_over and job.held > _LARGE_BYTES:
-            # The stage, and then the object store, take a moment to let go of their copy.
-            self._lingering[job] = _TICKS_TO_LET_GO
-        self._update(job)
-        return parsed
+    def release(self, ticket: Ticket) -> None:
+        """Frees its memory or its place."""
+        if job := self._jobs.pop(ticket, None):
+            job.ticket = job.parsed = None
+            if job.is_handed_over and job.held > _LARGE_BYTES:
+                # The stage, and then the object store, take a moment to let go of their copy.
+                self._lingering[job] = _TICKS_TO_LET_GO
+            self._update(job)
 
     def tick(self) -> None:
         for job in list(self._lingering):
@@ -91,7 +84,7 @@ class MediaDecoder:
         if (parsed := job.parsed) is None or (ticket := job.ticket) is None:
             return
         try:
-            job.parsed, peak = estimate_media(parsed, self._settings, self._hear_videos)
+            job.parsed, peak = self._reader.estimate(ticket, parsed)
         except Exception as error:
             self._do(self._on_error, ticket, error)
         else:
@@ -121,22 +114,10 @@ class MediaDecoder:
     def _hand_over(self, job: _Job, meter: Meter) -> None:
         if (parsed := job.parsed) is None or (ticket := job.ticket) is None:
             return
-        prompt = decode_media(parsed.prompt, self._settings, self._hear_videos, meter)
-        voice = decode_voice(parsed.voice, self._settings.audio, meter)
-        job.parsed = parsed if _is_worth_keeping(parsed, meter.kept) else None
-        job.is_handed_over = True
-        self._do(self._on_decoded, ticket, prompt, voice)
+        decoded, again = self._reader.read(ticket, parsed, meter)
+        job.parsed, job.is_handed_over = None, True
+        self._do(self._on_decoded, ticket, decoded, again)
 
     def _stop_running(self, job: _Job, kept: int, wanted: int | None) -> None:
         job.is_running, job.held = False, kept
         self._update(job, wanted)
-
-
-def _is_worth_keeping(parsed: ParsedPrompt, decoded_bytes: int) -> bool:
-    """A path's file may be gone by the time it is read again."""
-    sources = [source for of_kind in parsed.prompt.media.values() for source in of_kind]
-    sources += [] if isinstance(parsed.voice, str | None) else [parsed.voice]
-    return (
-        all(isinstance(source, bytes) for source in sources)
-        and _WORTH_DECODING_AGAIN * sum(map(len, sources)) < decoded_bytes
-    )

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from cachetools import LRUCache
+
 from ..deploy.placement import WorkerPlan
 
 if TYPE_CHECKING:
@@ -19,6 +21,9 @@ ON_TRIAL, _ISOLATED = 2, 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 30.0
 _CALM_TICKS = 60
 _NO_LIMIT = 2**16
+_MOST_KNOWN = 16_384
+# How much busier than the idlest a replica may be, and still get a request for what it has cached.
+_SLACK_REQUESTS, _SLACK_SHARE = 2, 0.25
 
 
 @dataclass(eq=False)
@@ -38,6 +43,8 @@ class Replica:
     """Their unfinished attempts here."""
     _attempts: Counter[int] = field(default_factory=Counter)
     """The same, by stage."""
+    known: LRUCache[str | int, None] = field(default_factory=lambda: LRUCache(_MOST_KNOWN))
+    """The media and conversations that it has read. Its caches may have lost them since."""
     _suspect: "Ticket | None" = None
     """The last that came here as one."""
     _calm_ticks: int = 0
@@ -61,13 +68,14 @@ class Replica:
     def name_of(self, stage_id: int) -> str:
         return self.plan.stages[self.stage_ids.index(stage_id)].name
 
-    def start(self, node_id: str) -> None:
-        self.is_up, self.node_id, self._calm_ticks = True, node_id, 0
+    def start(self, plan: WorkerPlan, node_id: str) -> None:
+        self.plan, self.is_up, self.node_id, self._calm_ticks = plan, True, node_id, 0
         self.restarts += 1
 
     def die(self, cause: str, while_starting: bool) -> float:
         """Returns the pause before its next start."""
         self.is_up, self.cause_of_death = False, cause
+        self.known.clear()
         self.deaths += 1
         if while_starting:
             self.strikes += _STRIKES_FOR_A_FAILED_START
@@ -107,6 +115,17 @@ class Replica:
             del self.tickets[ticket]
             self._suspect = None if self._suspect is ticket else self._suspect
 
+    def remember(self, ticket: "Ticket") -> None:
+        self.known.update(dict.fromkeys([*ticket.turns[-1:], *ticket.media_keys]))
+
+    def familiarity(self, ticket: "Ticket") -> tuple[int, int]:
+        """The latest earlier turn that it has read, and how many of the media.
+
+        Only a whole prompt counts as a turn, so to share a system prompt is not enough.
+        """
+        read = [n for n, turn in enumerate(ticket.turns[:-1], 1) if turn in self.known]
+        return max(read, default=0), sum(key in self.known for key in ticket.media_keys)
+
     def suspicion(self, ticket: "Ticket | None") -> int:
         if ticket is None or not ticket.crashes:
             return 0
@@ -128,13 +147,18 @@ def choose(
     near: Replica | None,
     reserved: set[Replica],
 ) -> Replica | None:
-    """The least loaded of one stage's replicas; of equals, one on the node of `near`.
+    """The least loaded of one stage's replicas; of equals, one on the node of `near`. For the
+    first stage, one that knows the conversation goes before those that are a little less loaded.
 
     A suspect reserves the replica that it waits for, so that later requests cannot starve it.
     """
     own = [attempt.replica for attempt in ticket.attempts.values() if attempt.replica in replicas]
     usable = [r for r in own or replicas if r.is_up and (r not in reserved or ticket in r.tickets)]
     usable.sort(key=lambda r: (len(r.tickets), near is not None and r.node_id != near.node_id))
+    if stage_id == 0 and len(usable) > 1:
+        least = len(usable[0].tickets)
+        most = least + max(_SLACK_REQUESTS, _SLACK_SHARE * least)
+        usable.sort(key=lambda r: (len(r.tickets) <= most, r.familiarity(ticket)), reverse=True)
     chosen = next((r for r in usable if r._has_room_for(ticket, stage_id)), None)
     is_waiting_suspect = chosen is None and replicas[0].suspicion(ticket) >= ON_TRIAL
     if is_waiting_suspect and reserved.isdisjoint(replicas):  # The others stay in service.

@@ -11,7 +11,7 @@ from ..deploy.schema import StageConfig
 from ..errors import InputError, RequestTimeoutError
 from ..media import Audio
 from ..request.outputs import CompletionOutput, OmniRequestOutput, audio_output
-from ..request.prompts import Prompt
+from ..request.prompts import ParsedPrompt, Prompt
 from ..request.sampling_params import SamplingParams
 from ..stage import SAMPLE_RATE, Chunk, Logprob
 from ..wire.messages import Hop, Numbered
@@ -48,6 +48,11 @@ class Ticket:
     prompt: Prompt | None = None
     """With its media decoded. It is kept to the end, for a replay."""
     voice: str | Audio | None = None
+    undecoded: ParsedPrompt | None = None
+    """Until it is admitted, and again if its media may have to be decoded a second time."""
+    media_keys: list[str] = field(default_factory=list)
+    turns: list[int] = field(default_factory=list)
+    """A hash of its conversation up to each of its last messages."""
     timeout: float = math.inf
     began: float = field(default_factory=time.perf_counter)
 

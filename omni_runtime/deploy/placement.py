@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..errors import ConfigError
 from .schema import DeployConfig, StageConfig
@@ -40,6 +41,9 @@ class WorkerPlan:
     @property
     def labels(self) -> dict[str, str]:
         return {key: value for stage in self.stages for key, value in stage.labels.items()}
+
+    def settings_of(self, stage: StageConfig) -> dict[str, Any]:
+        return stage.settings["cuda" if stage.stage_id in self.memory_shares else "cpu"]
 
     def device_of(self, stage: StageConfig) -> str:
         return f"cuda:{self.gpu}" if stage.stage_id in self.memory_shares else "cpu"

@@ -52,6 +52,8 @@ def read_image(source: Any, settings: ImageReading, meter: Meter | None = None) 
         return as_rgb(_loaded(source))
     array = _channels_last(as_array(source, "a path, URL, bytes, PIL image or array"))
     check_limit(settings, "pixels", array.shape[0] * array.shape[1])
+    if array.dtype == np.uint8 and array.shape[2] == 3:
+        return array.copy()  # Its owner may change it.
     return as_rgb(_from_array(array))
 
 

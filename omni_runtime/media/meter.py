@@ -18,8 +18,14 @@ class Meter:
     ) -> None:
         self.limit, self._claim = limit, claim
         self.kept = self.peak = self._pending = 0
+        self.wanted = 0.0
+        """The most room that an item has asked for, before it made do with less."""
         self.copies = 2
         """Of what is kept: the caller's process has one for a replay, and the stage gets one."""
+
+    def has_room(self, amount: float) -> bool:
+        self.wanted = max(self.wanted, amount)
+        return self.kept + amount <= self.limit
 
     def charge(self, kept: float, working: float = 0) -> None:
         """All that the present item will keep, and what it needs besides while it is decoded."""

@@ -1,6 +1,6 @@
-"""A stage's spans for the timeline, and a torch trace of its step thread.
+"""A stage's spans for the timeline, and a torch trace of all its process's threads.
 
-Call both functions on the step thread, as torch records the thread that starts it.
+Call both functions on the step thread, as the thread that starts a trace must stop it.
 """
 
 import os
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .timeline import Recorder, Span
 
-# Torch allows a process one trace, so of the stages that share one, the first is traced.
+# Torch allows a process one trace, so of the stages that share one, the first gets it.
 _tracing = threading.Lock()
 _traces: dict[Recorder, Any] = {}
 
@@ -29,7 +29,8 @@ def start(recorder: Recorder) -> None:
 
     with _tracing:
         if not _traces:
-            profile = torch.profiler.profile()
+            every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+            profile = torch.profiler.profile(experimental_config=every_thread)
             profile.start()
             _traces[recorder] = profile
     recorder.is_on = True

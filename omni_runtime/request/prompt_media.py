@@ -20,12 +20,29 @@ _VOICE_COPIES = 4  # Every stage gets it.
 
 
 def decode_media(
-    prompt: Prompt, settings: MediaReading, hear_videos: bool = False, meter: Meter | None = None
+    prompt: Prompt,
+    settings: MediaReading,
+    hear_videos: bool = False,
+    meter: Meter | None = None,
+    read: Callable[..., Any] = lambda kind, source, reader: reader(source),
 ) -> Prompt:
     """`hear_videos` is the default for the prompt's `use_audio_in_video`."""
     meter = meter or Meter(settings.max_decoded_bytes)
-    readers = _readers(prompt, settings, hear_videos, meter)
-    return _with_each_item(prompt, meter, lambda kind, source: readers[kind](source))
+    hear_videos = prompt.processor_kwargs.get(HEAR_VIDEOS, hear_videos)
+    if not isinstance(hear_videos, bool):
+        raise InputError(f"{HEAR_VIDEOS} must be true or false, not {hear_videos!r}")
+    sound = settings.audio if hear_videos else None
+    readers = {
+        "image": partial(read_image, settings=settings.image, meter=meter),
+        "audio": partial(read_audio, settings=settings.audio, meter=meter),
+        "video": partial(read_video, settings=settings.video, sound=sound, meter=meter),
+    }
+    media: dict[str, list[Any]] = {kind: [] for kind in prompt.media}
+    for kind in sorted(prompt.media):  # Videos come last, as they can do with the room left.
+        for index, source in enumerate(prompt.media[kind]):
+            with _item(f"{kind} {index}", source, meter):
+                media[kind].append(read(kind, source, readers[kind]))
+    return replace(prompt, media=media)
 
 
 def decode_voice(voice: Any, settings: AudioReading, meter: Meter) -> str | Audio | None:
@@ -42,44 +59,20 @@ def estimate_media(
 ) -> tuple[ParsedPrompt, int]:
     """The prompt with its downloads done, and the most bytes that its headers say it will take."""
     meter, voice = Estimate(settings.max_decoded_bytes), parsed.voice
-    readers = _readers(parsed.prompt, settings, hear_videos, meter)
 
-    def estimated(kind: str, source: Any) -> Any:
+    def estimated(kind: str, source: Any, reader: Callable[[Any], Any]) -> Any:
         if is_encoded(source := fetch(source, getattr(settings, kind))):
             with suppress(StopDecoding):
-                readers[kind](source)
+                reader(source)
         return source
 
-    prompt = _with_each_item(parsed.prompt, meter, estimated)
+    prompt = decode_media(parsed.prompt, settings, hear_videos, meter, estimated)
     if is_encoded(voice) and not isinstance(voice, str):
         with _item("voice", None, meter):
             voice = fetch(voice, settings.audio)
         with suppress(StopDecoding):
             decode_voice(voice, settings.audio, meter)
     return replace(parsed, prompt=prompt, voice=voice), meter.peak
-
-
-def _readers(
-    prompt: Prompt, settings: MediaReading, hear_videos: bool, meter: Meter
-) -> dict[str, Callable[[Any], Any]]:
-    hear_videos = prompt.processor_kwargs.get(HEAR_VIDEOS, hear_videos)
-    if not isinstance(hear_videos, bool):
-        raise InputError(f"{HEAR_VIDEOS} must be true or false, not {hear_videos!r}")
-    sound = settings.audio if hear_videos else None
-    return {
-        "image": partial(read_image, settings=settings.image, meter=meter),
-        "audio": partial(read_audio, settings=settings.audio, meter=meter),
-        "video": partial(read_video, settings=settings.video, sound=sound, meter=meter),
-    }
-
-
-def _with_each_item(prompt: Prompt, meter: Meter, change: Callable[[str, Any], Any]) -> Prompt:
-    changed: dict[str, list[Any]] = {kind: [] for kind in prompt.media}
-    for kind in sorted(prompt.media):  # Videos come last, as they can do with the room left.
-        for index, source in enumerate(prompt.media[kind]):
-            with _item(f"{kind} {index}", source, meter):
-                changed[kind].append(change(kind, source))
-    return replace(prompt, media=changed)
 
 
 @contextmanager

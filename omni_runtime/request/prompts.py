@@ -53,6 +53,9 @@ class Prompt:
     cache_salt: str = ""
     """Only prompts with the same one may share what a stage has cached of them."""
 
+    def media_items(self) -> list[Any]:
+        return [item for of_kind in self.media.values() for item in of_kind]
+
     def parts(self) -> list[dict[str, Any]]:
         return [part for message in self.messages or () for part in message["content"]]
 

@@ -28,6 +28,10 @@ _OF_REQUESTS: _Table = {
     "running": (GaugeMetricFamily, "num_requests_running", "Requests in the stages"),
     "waiting": (GaugeMetricFamily, "num_requests_waiting", "Requests queued for the stages"),
 }
+_OF_MEDIA: _Table = {
+    "bytes_decoded": (CounterMetricFamily, "media_decoded_bytes", "Pixels and samples decoded"),
+    "bytes_sent": (CounterMetricFamily, "media_sent_bytes", "Pixels and samples sent to stage 0"),
+}
 _OF_REPLICAS: _Table = {
     "up": (GaugeMetricFamily, "stage_up", "1 while the replica runs"),
     "running": (GaugeMetricFamily, "stage_running_requests", "Requests being worked on"),
@@ -104,6 +108,7 @@ class Metrics:
         families = [
             *self._registry.collect(),
             *self._families(_OF_REQUESTS, (), {(): requests}),
+            *self._families(_OF_MEDIA, (), {(): status.get("media", {})}),
             *self._families(_OF_REPLICAS, _REPLICA, replicas),
             *self._families(_OF_EDGES, _EDGE, edges),
         ]

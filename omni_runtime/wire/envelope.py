@@ -10,12 +10,13 @@ import msgpack
 import numpy as np
 
 from ..media import Audio, Video
+from ..request.media_keys import Keyed
 from ..request.prompts import Prompt
 from ..request.sampling_params import SamplingParams
 from ..stage import Chunk, Logprob
 from .messages import Hop, Message, Route
 
-_RECORDS = (*get_args(Message), Chunk, Logprob, Route, Hop, Prompt, Audio, Video)
+_RECORDS = (*get_args(Message), Chunk, Logprob, Route, Hop, Prompt, Keyed, Audio, Video)
 _FIELDS = {record: [field.name for field in fields(record)] for record in _RECORDS}
 _ARRAY, _TENSOR, _SAMPLING = range(len(_RECORDS), len(_RECORDS) + 3)
 

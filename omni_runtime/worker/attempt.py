@@ -61,7 +61,7 @@ class Attempt:
         self._started, self._tokens_in, self._tokens_out = time.perf_counter(), 0, 0
         self.follow(opening.route)
 
-    def request(self, opening: Open, is_dropped: Any) -> Request:
+    def request(self, opening: Open, is_dropped: Any, timed: Any) -> Request:
         hop = self.hop
         return Request(
             self.name,
@@ -74,6 +74,7 @@ class Attempt:
             hop.samples_delivered,
             hop.seconds_heard,
             opening.route.cache_salt,
+            timed,
         )
 
     def queue(self, message: Numbered) -> None:

@@ -68,7 +68,7 @@ class Worker:
             agree_on_commit=self._agree_on_commit,
         )
         stage_class = config.stage_class
-        settings = stage_class.Settings(**config.settings["cuda" if share else "cpu"])
+        settings = stage_class.Settings(**self._plan.settings_of(config))
         context.share_cores()
         stage = stage_class(settings, context)
         stage.context = context  # Also for a stage that does not call `super().__init__`.

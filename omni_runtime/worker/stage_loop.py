@@ -12,6 +12,7 @@ import psutil
 
 from ..errors import InputError, is_out_of_memory
 from ..profiling.timeline import Recorder
+from ..request.media_keys import MediaMissingError
 from ..stage import Chunk, Request, Stage
 from ..wire.messages import (
     CALLER,
@@ -190,7 +191,8 @@ class StageLoop:
             opening, self._outbox, self._async_chunk, self._kept
         )
         self._num_preparing += 1
-        request = attempt.request(opening, lambda: attempt.id not in self._attempts)
+        timed = partial(self._recorder.timed, attempt.request_id)
+        request = attempt.request(opening, lambda: attempt.id not in self._attempts, timed)
         is_heavy = bool(opening.prompt.media if opening.prompt else opening.voice)
         self._run_beside(partial(self._prepare, attempt, request), is_heavy)
 
@@ -202,6 +204,8 @@ class StageLoop:
         try:
             self._stage.context.share_cores()
             prepared = self._stage.prepare(request)
+        except MediaMissingError:
+            return partial(self._lose, attempt)
         except STAGE_ERRORS as error:
             return partial(self._fail, attempt, error)
         finally:
@@ -222,8 +226,7 @@ class StageLoop:
         if attempt.id not in self._attempts:
             return
         self._end_wait(attempt, began)
-        has_media = request.prompt and request.prompt.media
-        self._recorder.span(attempt.request_id, "encode" if has_media else "prepare", began, ended)
+        self._recorder.span(attempt.request_id, "prepare", began, ended)
         self._num_preparing -= 1
         self._in_stage[attempt.name] = attempt
         attempt.is_added, attempt.waiting_since = True, ended

@@ -10,13 +10,13 @@ from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sampling.loop_penalty import LoopPenalty
 from omni_runtime.engine.sampling.loops import LoopWatch
 from omni_runtime.engine.sequence import Sequence
-from omni_runtime.media import Audio
+from omni_runtime.request.media_keys import Keyed, keyed
 from omni_runtime.stage import Chunk, InputError, Prompt, Request, SamplingParams
 
-from ..families.family import Family, MediaItem
+from ..families.family import Family
 from ..whisper.transcriber import Language, Transcriber, find_language, windows
 from .layout import Layout
-from .media_cache import MediaCache, content_key
+from .media_cache import MediaCache, key_of
 from .prompt_reader import PromptReader
 
 _MOST_TOKENS_A_SECOND = 10
@@ -39,6 +39,11 @@ class Intake:
 
     def take(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
         """A chunk is the whole reply, where that is known without the decoder."""
+        media = {
+            kind: [keyed(item, prompt.cache_salt) for item in items]
+            for kind, items in prompt.media.items()
+        }
+        prompt = replace(prompt, media=media)
         if prompt.task == "speak":
             return self._recital(request, prompt)
         if prompt.task == "transcribe":
@@ -70,7 +75,7 @@ class Intake:
             text = self._transcribe(request, prompt.media["audio"][0], language)
             return Chunk(request.request_id, text, finish_reason="stop")
         instruction = _WRITE_DOWN.format(f"{language.name} " if language else "")
-        clip = prompt.media["audio"][0]  # A speaker may say the same thing again and again.
+        clip = prompt.media["audio"][0].content  # A speaker may say the same again and again.
         most_said = int(_MOST_TOKENS_A_SECOND * len(clip.samples) / clip.sample_rate)
         return self._free_reply(request, _user_turn(prompt, instruction), most_said)
 
@@ -88,22 +93,18 @@ class Intake:
         return sequence
 
     def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
-        check_wanted = partial(_check_wanted, request)
         self._engine.check_sampling(request.sampling)
         self._engine.check_token_ids("the prompt", prompt.token_ids or [], is_input=True)
         banned = self._banned_phrases(request.sampling.bad_words)
         read = partial(self._reader.verbatim, prompt, request.has_consumer)
-        unheard = read(lambda _: "")
-        layout = Layout(
-            self._family, self._engine, self._cache, prompt, request.sampling, check_wanted
-        )
+        transcribe = partial(self._transcribe, request, context=self._engine.max_model_len)
+        # The words of a clip that is held cost no run of a model.
+        unheard = read(lambda clip: transcribe(clip) if clip.content is None else "")
+        layout = Layout(self._family, self._engine, self._cache, prompt, request)
         model_input = layout.fit(unheard)
         if self._reader.needs_transcripts(prompt):
-            transcribe = partial(self._transcribe, request, context=self._engine.max_model_len)
             model_input = layout.fit(read(transcribe))
-        rows = [
-            self._cache.encode(layout.entries[item], check_wanted) for item, _ in model_input.placed
-        ]
+        rows = [layout.encode(item) for item, _ in model_input.placed]
         sequence = Sequence(
             request.request_id,
             request.sampling,
@@ -122,28 +123,23 @@ class Intake:
     def _transcribe(
         self,
         request: Request,
-        clip: Audio,
+        item: Keyed,
         language: Language | None = None,
         context: float = math.inf,
     ) -> str:
-        check_wanted = partial(_check_wanted, request)
-
-        def transcript() -> MediaItem:
-            heard, num_tokens = [], 0
-            for window in windows(clip):
-                with self._cache.turn(check_wanted):
+        def transcript() -> str:
+            heard, num_tokens, content = [], 0, item.require_content()
+            for window in windows(content.audio if item.has_sound_track else content):
+                with self._cache.turn(request, "transcribe"):
                     heard.append(self._transcriber.recognise(window, language))
                 num_tokens += len(self._family.tokenise(heard[-1]))
                 if num_tokens >= context:
                     raise InputError(
                         f"the words of a clip take more than the context of {context} tokens"
                     )
-            return MediaItem(" ".join(filter(None, heard)), 0, [])
+            return " ".join(filter(None, heard))
 
-        salt = request.prompt and request.prompt.cache_salt
-        entry = self._cache.prepare(content_key(clip, "transcript", language, salt), transcript)
-        self._cache.encode(entry, check_wanted)
-        return entry.item.text
+        return self._cache.get(key_of(item, "transcript", language), transcript)
 
     def _banned_phrases(self, words: list[str]) -> list[list[int]]:
         """Each word's tokens, at the start of a text and after a space."""
@@ -155,11 +151,6 @@ class Intake:
             self._engine.check_token_ids("bad_words", bare)
             phrases += [bare, spaced]
         return phrases
-
-
-def _check_wanted(request: Request) -> None:
-    if request.is_dropped():
-        raise InputError("the request was aborted")
 
 
 def _user_turn(prompt: Prompt, text: str) -> Prompt:

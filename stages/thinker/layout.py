@@ -1,45 +1,48 @@
 """Lays one prompt out in the context, with as close a look at its images as there is room for."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
+import torch
+
 from omni_runtime.engine.engine import Engine
-from omni_runtime.stage import InputError, Prompt, SamplingParams
+from omni_runtime.request.media_keys import Keyed
+from omni_runtime.stage import InputError, Prompt, Request
 
 from ..families.family import Family, Look, MediaItem, ModelInput
-from .media_cache import Entry, MediaCache, content_key
+from .media_cache import Entry, MediaCache, check_wanted, key_of
 
 # No ordinary text comes near this. Past it, the refusal does not wait for the tokenizer.
 _MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class Layout:
-    """It resizes and cuts media, and runs no model."""
+    """`fit` resizes and cuts media, and only `encode` runs a model."""
 
     def __init__(
-        self,
-        family: Family,
-        engine: Engine,
-        cache: MediaCache,
-        prompt: Prompt,
-        sampling: SamplingParams,
-        check_wanted: Callable[[], None],
+        self, family: Family, engine: Engine, cache: MediaCache, prompt: Prompt, request: Request
     ) -> None:
-        self._check_wanted = check_wanted
         self._family, self._engine, self._cache, self._prompt = family, engine, cache, prompt
-        self._context = engine.max_model_len
+        self._request, self._context = request, engine.max_model_len
         # Many clients ask for the whole context, and would then never get a close look.
-        self._reply_room = min(sampling.max_tokens or self._context, self._context // 2)
-        self._choices = [
-            family.looks(pixels, family.item_options("image", prompt), detail)
-            for pixels, detail in zip(
-                prompt.media.get("image", ()), prompt.image_details(), strict=True
-            )
-        ]
-        self.entries: dict[MediaItem, Entry] = {}
-        """Of the items that it has prepared."""
+        self._reply_room = min(request.sampling.max_tokens or self._context, self._context // 2)
+        self._choices = list(
+            map(self._looks, prompt.media.get("image", ()), prompt.image_details())
+        )
+        self._entries: dict[MediaItem, tuple[Entry, str]] = {}
+
+    def _looks(self, image: Keyed, detail: str) -> list[Look]:
+        options = self._family.item_options("image", self._prompt)
+
+        def looks() -> list[Look]:
+            with self._request.timed("choose detail"):
+                return self._family.looks(image.require_content(), options, detail)
+
+        return self._cache.get(key_of(image, "looks", options, detail), looks)
+
+    def encode(self, item: MediaItem) -> list[torch.Tensor]:
+        entry, kind = self._entries[item]
+        return self._cache.encode(entry, self._request, kind)
 
     def fit(self, verbatim: Prompt) -> ModelInput:
         """`verbatim` is the prompt in the model's own format."""
@@ -91,12 +94,15 @@ class Layout:
                     )
         return items
 
-    def _item(self, kind: str, content: Any, options: dict[str, Any]) -> MediaItem:
-        self._check_wanted()  # An aborted request holds its media for as long as this goes on.
-        key = content_key(content, kind, options, self._prompt.cache_salt)
-        entry = self._cache.prepare(key, partial(self._family.prepare_item, kind, content, options))
-        self.entries[entry.item] = entry
-        return entry.item
+    def _item(self, kind: str, given: Keyed, options: dict[str, Any]) -> MediaItem:
+        def prepare() -> MediaItem:
+            with self._request.timed(f"resize {kind}"):
+                return self._family.prepare_item(kind, given.require_content(), options)
+
+        check_wanted(self._request)  # An aborted one holds its media for as long as this goes on.
+        entry = self._cache.prepare(key_of(given, kind, options), prepare)
+        self._entries[entry.value] = entry, kind
+        return entry.value
 
 
 def closest_that_fit(choices: list[list[Look]], room: int) -> list[Look]:

@@ -1,36 +1,32 @@
 """Prepares and encodes each image, clip and video once, however many requests hold it."""
 
-import hashlib
 import json
 import threading
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
+from cachetools import LRUCache
 
-from omni_runtime.media import Audio, Video
-from omni_runtime.stage import StageContext
+from omni_runtime.request.media_keys import Keyed
+from omni_runtime.stage import InputError, Request, StageContext
 
 from ..families.family import MediaItem
 
 _ENTRY_BYTES = 1024  # Roughly what Python needs for an entry, besides its text and rows.
 
 
-def content_key(content: np.ndarray | Audio | Video | None, *settings: Any) -> bytes:
-    if isinstance(content, Video):
-        timing = (content.timestamps, content.duration)
-        return content_key(content.frames, timing, content_key(content.audio).hex(), *settings)
-    if isinstance(content, Audio):
-        return content_key(content.samples, content.sample_rate, *settings)
-    array = np.ascontiguousarray(() if content is None else content)
-    described = json.dumps([array.shape, array.dtype.str, settings], sort_keys=True, default=repr)
-    digest = hashlib.sha256(described.encode())
-    digest.update(array.data)
-    return digest.digest()
+def key_of(item: Keyed, *settings: Any) -> Hashable:
+    """For something that is made from the item with these settings."""
+    return item.key, json.dumps(settings, sort_keys=True, default=repr)
+
+
+def check_wanted(request: Request) -> None:
+    if request.is_dropped():
+        raise InputError("the request was aborted")
 
 
 class _Turns:
@@ -55,55 +51,58 @@ class _Turns:
 
 
 class Entry:
-    item: MediaItem
-
-    def __init__(self, key: bytes) -> None:
-        self.key, self.preparing, self.is_prepared = key, _Turns(), False
+    def __init__(self, key: Hashable) -> None:
+        self.key, self.preparing = key, _Turns()
+        self.value: Any = None
         self.rows: list[torch.Tensor] = []
+        """Those of a `MediaItem`'s pieces that are encoded."""
+
+    def num_bytes(self) -> int:
+        text = self.value.text if isinstance(self.value, MediaItem) else repr(self.value)
+        return _ENTRY_BYTES + len(text) + sum(rows.nbytes for rows in self.rows)
 
 
 class MediaCache:
     """Safe to call from several threads. Besides the entries in use, it keeps `max_bytes`."""
 
     def __init__(self, max_bytes: int, context: StageContext) -> None:
-        self._max_bytes, self._context = max_bytes, context
-        self._lock, self._encoding = threading.Lock(), _Turns()
-        self._entries: WeakValueDictionary[bytes, Entry] = WeakValueDictionary()
-        self._kept: OrderedDict[Entry, int] = OrderedDict()
-        self._kept_bytes = 0
+        self._context, self._lock, self._encoding = context, threading.Lock(), _Turns()
+        self._entries = WeakValueDictionary[Hashable, Entry]()
+        self._kept = LRUCache[Hashable, Entry](max_bytes, Entry.num_bytes)
 
-    def prepare(self, key: bytes, make: Callable[[], MediaItem]) -> Entry:
+    def prepare(self, key: Hashable, make: Callable[[], Any]) -> Entry:
         with self._lock:
             entry = self._entries.setdefault(key, Entry(key))
         with entry.preparing.take(self._context):
-            if not entry.is_prepared:
-                entry.item, entry.is_prepared = make(), True
+            if entry.value is None:
+                entry.value = make()
         return entry
 
-    @contextmanager
-    def turn(self, check_wanted: Callable[[], None]) -> Iterator[None]:
-        """The right to run an encoder."""
-        with self._encoding.take(self._context), torch.inference_mode():
-            check_wanted()
-            yield
+    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Something small that needs no encoding."""
+        return self._keep(self.prepare(key, make)).value
 
-    def encode(self, entry: Entry, check_wanted: Callable[[], None]) -> list[torch.Tensor]:
+    @contextmanager
+    def turn(self, request: Request, activity: str) -> Iterator[None]:
+        """The right to run an encoder."""
+        with ExitStack() as held:
+            with request.timed("wait for encoder"):
+                held.enter_context(self._encoding.take(self._context))
+            check_wanted(request)
+            with request.timed(activity), torch.inference_mode():
+                yield
+
+    def encode(self, entry: Entry, request: Request, kind: str) -> list[torch.Tensor]:
         """Requests take turns, a piece each, so a small one never waits long."""
-        pending = entry.item.pending
-        while len(entry.rows) < entry.item.num_pieces:
-            with self.turn(check_wanted):
+        pending = entry.value.pending
+        while len(entry.rows) < entry.value.num_pieces:
+            with self.turn(request, f"encode {kind}"):
                 if pending:
                     entry.rows.append(pending[0]().cpu())  # A card's memory is for the KV cache.
                     pending.pop(0)
-        self._keep(entry)
-        return entry.rows
+        return self._keep(entry).rows
 
-    def _keep(self, entry: Entry) -> None:
-        size = _ENTRY_BYTES + len(entry.item.text) + sum(rows.nbytes for rows in entry.rows)
-        if size > self._max_bytes:
-            return
-        with self._lock:
-            self._kept_bytes += size - self._kept.pop(entry, 0)
-            self._kept[entry] = size
-            while self._kept_bytes > self._max_bytes:
-                self._kept_bytes -= self._kept.popitem(last=False)[1]
+    def _keep(self, entry: Entry) -> Entry:
+        with self._lock, suppress(ValueError):  # It is larger than the whole cache.
+            self._kept[entry.key] = entry
+        return entry

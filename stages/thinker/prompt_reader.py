@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from omni_runtime.media import Audio
+from omni_runtime.request.media_keys import Keyed
 from omni_runtime.stage import InputError, Prompt
 
 from ..families.family import Family, Rendered
@@ -26,10 +26,10 @@ class PromptReader:
         self._markers = {"audio": _AUDIO_MARKER} | family.markers
         self._guard = TextGuard(family.tokenizer, self._markers.values())
 
-    def _sounds(self, prompt: Prompt) -> dict[str, list[Audio | None]]:
+    def _sounds(self, prompt: Prompt) -> dict[str, list[Keyed | None]]:
         if "audio" in self._family.markers:
             return {}
-        tracks = [video.audio for video in prompt.media.get("video", ())]
+        tracks = [each if each.has_sound_track else None for each in prompt.media.get("video", ())]
         return {"audio": prompt.media.get("audio", []), "video": tracks}
 
     def needs_transcripts(self, prompt: Prompt) -> bool:
@@ -39,7 +39,7 @@ class PromptReader:
         """None is a control token, whatever the text spells."""
         return self._family.tokenise(self._guard.protect(text))
 
-    def verbatim(self, prompt: Prompt, spoken: bool, transcribe: Callable[[Audio], str]) -> Prompt:
+    def verbatim(self, prompt: Prompt, spoken: bool, transcribe: Callable[[Keyed], str]) -> Prompt:
         """A prompt with `text` or `token_ids`, and a marker for each item that the model takes."""
         self._family.check_options(prompt.processor_kwargs)
         if unseen := sorted(prompt.media.keys() - self._markers.keys()):

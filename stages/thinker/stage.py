@@ -59,6 +59,7 @@ class Thinker(EngineStage[Reply]):
     Settings: ClassVar[type[ThinkerSettings]] = ThinkerSettings
     settings: ThinkerSettings
     tasks = ("reply", "speak", "transcribe")
+    takes_media_keys = True
 
     def __init__(self, settings: ThinkerSettings, context: StageContext) -> None:
         quieten_transformers()

@@ -214,12 +214,12 @@ class Simulation:
         else:
             self.start(address)
 
-    def submit(self, prompt, length, modalities=("text", "audio")):
+    def submit(self, prompt, length, modalities=("text", "audio"), **fields):
         reply = Reply(length, modalities)
         reply.ticket = Ticket(f"r{len(self.replies)}", len(self.replies), reply)
         self.replies.append(reply)
         sampling = [SamplingParams(max_tokens=length), SamplingParams(), SamplingParams()]
-        parsed = ParsedPrompt(Prompt(token_ids=prompt), modalities=list(modalities))
+        parsed = ParsedPrompt(Prompt(token_ids=prompt, **fields), modalities=list(modalities))
         self.coordinator.submit(reply.ticket, parsed, sampling)
         return reply
 

@@ -90,8 +90,8 @@ class StageActor:
         self._to_caller = Mailbox[Parcel]()
         self._peers: dict[Address, Any] = {}
 
-    def load(self, hub_token: str | None) -> tuple[str, str | None]:
-        """Returns its node's id, and the reason if it took the CPU in place of its card."""
+    def load(self, hub_token: str | None) -> tuple[WorkerPlan, str | None, str]:
+        """Returns its plan, any reason why that has the CPU in place of a card, and its node."""
         if hub_token:
             hub.use_token_if_none(hub_token)
         problem = None
@@ -110,7 +110,7 @@ class StageActor:
             is_replaceable=True,
         )
         self._worker.wait_until_loaded()
-        return ray.get_runtime_context().get_node_id(), problem
+        return self._plan, problem, ray.get_runtime_context().get_node_id()
 
     @ray.method(concurrency_group="control")
     def meet(self, peers: dict[Address, Any]) -> None:

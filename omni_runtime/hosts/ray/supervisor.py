@@ -43,7 +43,7 @@ class Supervisor:
         """Raises the cause if it did not start."""
         self._require_open()
         try:
-            self.node_id, self._gpu_problem = ray.get(self._loading, timeout=timeout)
+            self.plan, self._gpu_problem, self.node_id = ray.get(self._loading, timeout=timeout)
         except RayTaskError as error:
             kind = ConfigError if isinstance(error.cause, ConfigError) else EngineDeadError
             raise kind(str(error.cause)) from error

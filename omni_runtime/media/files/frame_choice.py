@@ -34,11 +34,11 @@ class FrameChoice:
         """The settings' factor, or a larger one if the request has no room for these frames."""
         check_limit(self.settings, "pixels", pixels := size[0] * size[1])
         factor = self.settings.reduction(*size)
-        meter = self.meter  # The decoder's part may grow.
-        room = meter.limit - meter.kept - max(self.sound_bytes, 2 * working)
+        besides = max(self.sound_bytes, 2 * working)  # The decoder's part may grow.
+        unreduced = 3 * (self.meter.copies * count + WORKING_COPIES) * pixels
         while (
             self.settings.reduce_above_pixels
-            and 3 * (meter.copies * count + WORKING_COPIES) * pixels / factor**2 > room
+            and not self.meter.has_room(unreduced / factor**2 + besides)
             and pixels / (2 * factor) ** 2 >= _FEWEST_FITTED_PIXELS
         ):
             factor *= 2

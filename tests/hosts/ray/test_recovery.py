@@ -198,7 +198,7 @@ class TestMiniCPMO(EachPipeline):
             assert names >= {
                 "request",
                 "queued",
-                "encode",
+                "prepare",
                 "prefill",
                 "decode",
                 "transfer",

@@ -15,12 +15,13 @@ from transformers import AutoProcessor
 
 from omni_runtime import InputError, Omni, SamplingParams
 from omni_runtime.media import Video
-from omni_runtime.stage import StageContext
+from omni_runtime.request.media_keys import keyed
+from omni_runtime.stage import Request, StageContext
 from omni_stages.families.family import MediaItem
 from omni_stages.families.idefics3 import Idefics3
 from omni_stages.families.modules import normalised
 from omni_stages.minicpmo.thinker.encoders import Encoders
-from omni_stages.thinker.media_cache import MediaCache, content_key
+from omni_stages.thinker.media_cache import MediaCache, key_of
 from omni_stages.thinker.stage import Thinker
 from omni_stages.whisper.transcriber import Transcriber
 
@@ -232,7 +233,7 @@ def test_the_cache_is_bounded_and_forgets_a_failure():
 
     def use(key, piece=lambda: torch.zeros(1000)):
         entry = cache.prepare(key, lambda: made.append(key) or MediaItem("", 1, [piece]))
-        return weakref.ref(cache.encode(entry, lambda: None)[0])
+        return weakref.ref(cache.encode(entry, Request("r", SHORT), "image")[0])
 
     first = use(b"a")
     for key in (b"b", b"c", b"a", b"d", b"a", b"b"):
@@ -254,7 +255,8 @@ def test_keys_tell_shapes_times_and_settings_apart():
         Video(frames, [0, 1], 2),
         Video(frames, [0, 2], 3),
     ]
-    keys = [content_key(content, options) for content in contents for options in ({}, {"size": 1})]
+    items = [keyed(content, "") for content in contents]
+    keys = [key_of(item, options) for item in items for options in ({}, {"size": 1})]
     assert len(set(keys)) == 8
 
 
