@@ -71,14 +71,14 @@ class MediaReader:
             return replace(item, content=None) if is_held(item.key) else item
 
         prompt = decode_media(given, self.settings, hear_videos, meter, read_item)
+        as_if_all_sent, sent = meter.kept, meter.copies * sum(map(bytes_in, prompt.media_items()))
         voice = decode_voice(parsed.voice, self.settings.audio, meter)
         decoded = replace(parsed, prompt=prompt, voice=voice)
         if not is_keyed or all(item.content is not None for item in prompt.media_items()):
             return decoded, parsed if _is_worth_keeping(parsed, meter.kept) else None
         again = replace(decoded, prompt=replace(given, media=sources))
         files = [source for source in again.prompt.media_items() if isinstance(source, bytes)]
-        sent = sum(map(bytes_in, [voice, *prompt.media_items()]))
-        meter.kept = sum(map(len, files)) + meter.copies * sent  # All that it goes on holding.
+        meter.kept += sum(map(len, files)) + sent - as_if_all_sent  # What it goes on holding.
         return decoded, again
 
 

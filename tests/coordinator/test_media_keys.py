@@ -16,7 +16,9 @@ from PIL import Image
 from serving import serving
 
 from omni_runtime import AsyncOmni, InputError, Omni, SamplingParams
-from omni_runtime.coordinator import known_files
+from omni_runtime.coordinator import Ticket, known_files
+from omni_runtime.media.meter import Meter
+from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.samples import sample_audio
 from omni_runtime.wire.messages import Lost
 from omni_stages.families import idefics3
@@ -192,13 +194,24 @@ def test_another_look_at_an_item_or_a_lost_entry_sends_it_again(omni):
 def test_a_video_that_has_less_room_than_before_is_decoded_for_that_room(tiny_vlm):
     video = media("video", muxed("mp4", frames=[picture(1280, 720)] * 2))
     photos = [media("image", BMP)] * 8
-    with start(tiny_vlm, media_io_kwargs={"max_decoded_bytes": 32_000_000}) as omni:
+    # The video at full size wants some 31 MB, and a photo counts as a whole tile at least.
+    with start(tiny_vlm, media_io_kwargs={"max_decoded_bytes": 36_000_000}) as omni:
         own = Chat(omni)
         assert own.ask(turn(1, video))["bytes_sent"] == 2 * 1280 * 720 * 3
         own.ask(turn(1, photos[0]))
         assert own.ask(turn(2, video, photos[0])) == NOTHING
-        assert own.ask(turn(2, video, *photos * 4))["bytes_sent"] == 2 * 640 * 360 * 3
-        assert own.ask(turn(3, video, *photos * 4)) == NOTHING
+        assert own.ask(turn(2, video, *photos))["bytes_sent"] == 2 * 640 * 360 * 3
+        assert own.ask(turn(3, video, *photos)) == NOTHING
+
+
+def test_a_request_with_keys_holds_only_its_files_and_what_it_sends(omni):
+    own, old = Chat(omni), media("image", BMP)
+    own.ask(turn(1, old))
+    prompt = turn(2, old, media("image", OTHER_BMP), cache_salt=own.salt, voice=WAV)
+    meter = Meter()
+    omni._coordinator._reader.read(Ticket("r", 0, print), parse_prompt(prompt), meter)
+    two_photos, four_clips = 2 * OTHER.nbytes, 4 * 4 * 8000
+    assert meter.kept == len(BMP) + len(OTHER_BMP) + two_photos + four_clips
 
 
 @pytest.mark.parametrize("form", ["path", "array", "large path"])
