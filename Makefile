@@ -2,6 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+
+# The package index that has torch's CPU build. It is used where there is no GPU.
+TORCH_INDEX ?=
+NEEDS_NO_CUDA = $(shell [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && echo yes)
+CPU_TORCH = $(if $(TORCH_INDEX),$(PIP_INSTALL) --no-deps --index-url "$(TORCH_INDEX)" torch torchvision,\
+	@echo "No GPU was found. TORCH_INDEX can save several GB: see 'Without a GPU' in README.md.")
 
 .PHONY: install demo test lint format benchmark check-speech gpu-check
 
@@ -9,7 +16,8 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard omni_runtime/engine/native/*.[ch])
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[piper,dev]"
+	$(if $(NEEDS_NO_CUDA),$(CPU_TORCH))
+	$(PIP_INSTALL) --editable ".[piper,dev]"
 	touch $@
 
 demo: $(INSTALLED)
