@@ -6,10 +6,9 @@ FROM python:3.11-bookworm AS build
 RUN python -m venv /opt/venv
 COPY . /source
 # PyTorch's wheels bring CUDA's libraries. KubeRay's health probes need ray[default].
-RUN /opt/venv/bin/pip install --no-cache-dir --constraint /source/constraints.txt \
+# An image should not be slow without a word, so the build fails if the kernels do not compile.
+RUN OMNI_REQUIRE_KERNELS=1 /opt/venv/bin/pip install --no-cache-dir --constraint /source/constraints.txt \
     "/source[piper]" "ray[default]"
-# pip goes on if the kernels do not compile. An image should not be slow without a word.
-RUN ls /opt/venv/lib/python3.11/site-packages/omni_runtime/engine/native/*.so
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/venv /opt/venv
