@@ -102,3 +102,17 @@ except ConfigError as error:
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("3\n")
     assert "[piper] extra" in done.stdout
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_make_takes_torch_from_the_given_index_only_without_a_gpu(tmp_path, has_gpu):
+    for name, script in (("nvidia-smi", f"exit {int(not has_gpu)}"), ("uname", "echo Linux")):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    command = ["make", "--dry-run", "demo", f"VENV={tmp_path}/venv", "TORCH_INDEX=file:///cpu"]
+    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    lines = subprocess.check_output(command, cwd=ROOT, env=path, text=True).splitlines()
+    *first, project = [line for line in lines if "pip install" in line]
+    assert "--editable" in project and "--index-url" not in project
+    assert len(first) == (not has_gpu)
+    assert all(line.endswith('--index-url "file:///cpu" torch torchvision') for line in first)
