@@ -60,6 +60,15 @@ def naming(place: str) -> Iterator[None]:
         raise InputError(f"{place}: {error}") from error
 
 
+@contextmanager
+def reading(what: object, kinds: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+    """A model's file that cannot be read is a `ConfigError`. Most parsers raise any kind."""
+    try:
+        yield
+    except kinds as error:
+        raise ConfigError(f"cannot read {what}: {error}") from error
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Told by name and text: torch need not be loaded, and has no class for it on a CPU."""
     return (

@@ -16,7 +16,7 @@ from typing import Any
 
 import huggingface_hub as hf  # Its parts load when they are first used.
 
-from .errors import ConfigError
+from .errors import ConfigError, reading
 from .threads import in_background
 
 Agree = Callable[[str, str], str]
@@ -261,10 +261,8 @@ def _slow_only() -> Any:
 
 def read_json(path: Path) -> dict[str, Any]:
     """A model's JSON file; empty if there is none."""
-    try:
+    with reading(path, (OSError, ValueError)):
         content = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a JSON object, not {type(content).__name__}")
     return content

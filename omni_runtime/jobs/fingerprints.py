@@ -8,7 +8,7 @@ from typing import Any
 
 from ..request.prompts import ParsedPrompt
 from .contents import UNREADABLE, Contents, short_hash
-from .requests import Shared
+from .requests import Shared, given
 from .rows import Row
 from .settings import plain
 
@@ -26,7 +26,7 @@ class Fingerprints:
     """The model, deploy file and outputs, as release 0.1.0 hashed them."""
 
     def of(self, row: Row, media: list[str]) -> str:
-        request = {"voice": self.shared.voice} | _given(row.fields)
+        request = {"voice": self.shared.voice} | given(row.fields)
         for key in ("metadata", "timeout", "cache_salt"):
             request.pop(key, None)
         for key, flags in (
@@ -34,7 +34,7 @@ class Fingerprints:
             ("mm_processor_kwargs", self.shared.processor_kwargs),
         ):
             if isinstance(own := request.get(key, {}), dict):
-                request[key] = plain(flags | (_given(own) if key == "sampling_params" else own))
+                request[key] = plain(flags | (given(own) if key == "sampling_params" else own))
         return ":".join([short_hash([request, self.shared.media]), self.settings, *media])
 
     def compare(
@@ -72,14 +72,10 @@ class Fingerprints:
         return None if is_same else "another request, other media or other flags", bool(media)
 
 
-def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
-
-
 def _sizes_and_ends(parsed: ParsedPrompt) -> str | None:
     """None if a file is not there."""
     digest = hashlib.sha256()
-    for path in (item for items in parsed.prompt.media.values() for item in items):
+    for path in parsed.prompt.media_items():
         if isinstance(path, Path):
             try:
                 if not path.is_file():

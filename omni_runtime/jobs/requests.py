@@ -55,11 +55,10 @@ def build_request(fields: dict[str, Any], folder: Path, shared: Shared) -> Reque
     for key in fields:
         if key not in _KEYS:
             raise InputError(f"unknown key '{key}'; {suggest(key, _KEYS)}")
-    row = {key: value for key, value in fields.items() if value is not None and key != "metadata"}
+    row = given(fields | {"metadata": None})
     sampling, options = row.pop("sampling_params", {}), row.get("mm_processor_kwargs", {})
     if not isinstance(sampling, dict) or not isinstance(options, dict):
         raise InputError("'sampling_params' and 'mm_processor_kwargs' must be JSON objects")
-    sampling = {key: value for key, value in sampling.items() if value is not None}
     row["mm_processor_kwargs"] = shared.processor_kwargs | options
     row["voice"] = _voice(row["voice"], folder) if "voice" in row else shared.voice
 
@@ -86,7 +85,12 @@ def build_request(fields: dict[str, Any], folder: Path, shared: Shared) -> Reque
     parsed = parse_prompt(row)
     media = {kind: _anchored(items, folder) for kind, items in parsed.prompt.media.items()}
     prompt = replace(parsed.prompt, media=media, bare=is_plain and not parts)
-    return replace(parsed, prompt=prompt), SamplingParams(**shared.sampling | sampling)
+    return replace(parsed, prompt=prompt), SamplingParams(**shared.sampling | given(sampling))
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """A null counts as left out."""
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _anchored(source: Any, folder: Path) -> Any:

@@ -153,7 +153,7 @@ class Survey:
     def _is_input(self, path: Path, parsed: ParsedPrompt | None) -> bool:
         inputs = [self._requests.source]
         if parsed:
-            inputs += [parsed.voice, *(s for kind in parsed.prompt.media.values() for s in kind)]
+            inputs += [parsed.voice, *parsed.prompt.media_items()]
         for source in inputs:
             with suppress(OSError, ValueError):
                 if isinstance(source, str | Path) and path.samefile(source):

@@ -23,12 +23,10 @@ _EDGE = ("from_stage", "from_replica", "to_stage", "to_replica")
 
 _Table = Mapping[str, tuple[Any, str, str]]
 """By a key of the status: the metric's type, name and meaning."""
-_OF_REQUESTS: _Table = {
+_OF_ALL: _Table = {
     "in_flight": (GaugeMetricFamily, "http_requests_in_flight", "Requests being served"),
     "running": (GaugeMetricFamily, "num_requests_running", "Requests in the stages"),
     "waiting": (GaugeMetricFamily, "num_requests_waiting", "Requests queued for the stages"),
-}
-_OF_MEDIA: _Table = {
     "bytes_decoded": (CounterMetricFamily, "media_decoded_bytes", "Pixels and samples decoded"),
     "bytes_sent": (CounterMetricFamily, "media_sent_bytes", "Pixels and samples sent to stage 0"),
 }
@@ -98,7 +96,7 @@ class Metrics:
 
     def render(self, status: dict[str, Any], in_flight: int) -> bytes:
         """`status` is empty if the engine has none to give."""
-        requests = {"in_flight": in_flight, **status.get("requests", {})}
+        totals = {"in_flight": in_flight, **status.get("requests", {}), **status.get("media", {})}
         replicas = {
             (stage["stage_id"], stage["name"], index): own | {"up": own["state"] == "running"}
             for stage in status.get("stages", ())
@@ -107,8 +105,7 @@ class Metrics:
         edges = {_ends(edge): edge for edge in status.get("edges", ())}
         families = [
             *self._registry.collect(),
-            *self._families(_OF_REQUESTS, (), {(): requests}),
-            *self._families(_OF_MEDIA, (), {(): status.get("media", {})}),
+            *self._families(_OF_ALL, (), {(): totals}),
             *self._families(_OF_REPLICAS, _REPLICA, replicas),
             *self._families(_OF_EDGES, _EDGE, edges),
         ]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from omni_runtime.engine.loading.weights import Weights
-from omni_runtime.stage import ConfigError
+from omni_runtime.errors import reading
 
 from .text_config import refuse_quantised
 
@@ -31,10 +31,8 @@ def read_config(folder: Path) -> Any:
     from transformers import AutoConfig
 
     quieten_transformers()
-    try:
+    with reading(folder / "config.json"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Its validators raise several unrelated types.
-        raise ConfigError(f"cannot read {folder / 'config.json'}: {error}") from error
     refuse_quantised(config)
     return config
 

@@ -13,6 +13,7 @@ import torch
 from omni_runtime.engine.loading.checkpoint import Renames, open_weights
 from omni_runtime.engine.model.decoder import Decoder, DecoderConfig
 from omni_runtime.engine.settings import EngineSettings
+from omni_runtime.errors import reading
 from omni_runtime.hub import Repository
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
@@ -41,10 +42,8 @@ class TransformersFamily(Family):
     def __init__(self, model: Repository, settings: EngineSettings, device: torch.device) -> None:
         self.folder = folder = model.folder([*_CONFIG_FILES, *self.files])
         self.config, self._dtype_setting, self._device = read_config(folder), settings.dtype, device
-        try:
+        with reading(f"the processor in {folder}", (OSError, ValueError)):
             self.processor = self.read_processor(folder)
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"cannot read the processor in {folder}: {error}") from error
         self._tokens = getattr(self.processor, "tokenizer", self.processor)
         self.tokenizer = self._tokens.backend_tokenizer
         self.markers, self.placeholder_ids = {}, {}

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from omni_runtime.errors import suggest
-from omni_runtime.hub import Repository
 from omni_runtime.media import Audio
-from omni_runtime.stage import ConfigError, InputError, StageContext
+from omni_runtime.stage import ConfigError, InputError
 
 SPEAKERS_FILE = "spk_dict.pt"
+SPEECH_FILES = ["config.json", SPEAKERS_FILE]
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,6 @@ class Speaker:
     """The thinker's embedding of it tells the talker who speaks."""
     embedding: torch.Tensor
     reference_mel: torch.Tensor
-
-
-def speech_files(context: StageContext) -> tuple[Repository, Path]:
-    """The model, and its folder with the config and the speakers."""
-    return context.repository, context.repository.folder(["config.json", SPEAKERS_FILE])
 
 
 def read_speakers(folder: Path) -> dict[str, Speaker]:

@@ -17,7 +17,7 @@ from omni_runtime.stage import Chunk, InputError, Request, StageContext
 
 from ..engine_stage import EngineStage
 from ..speech.pieces import ENDED_EARLY
-from .speakers import Speaker, Speakers, speech_files
+from .speakers import SPEECH_FILES, Speaker, Speakers
 
 # There are 50 codes to a second, and speech takes about 16 for each token of text.
 _CODES_PER_TOKEN, _MIN_CODES = 40, 512
@@ -54,7 +54,8 @@ class QwenOmniTalker(EngineStage[_Speech]):
         from ..families.modules import read_config
         from ..families.text_config import with_three_axes
 
-        (model, folder), device = speech_files(context), torch.device(context.device)
+        model, device = context.repository, torch.device(context.device)
+        folder = model.folder(SPEECH_FILES)
         self._speakers, whole = Speakers(folder, settings.voice), read_config(folder)
         self._config = config = whole.talker_config
         decoder_config = with_three_axes(config)

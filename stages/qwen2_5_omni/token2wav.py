@@ -21,7 +21,7 @@ from omni_runtime.stage import (
 )
 
 from ..families.modules import load_module, read_config
-from .speakers import Speaker, Speakers, speech_files
+from .speakers import SPEECH_FILES, Speaker, Speakers
 
 _GUIDANCE = 0.5
 _MAX_WHOLE_CODES = 2048  # The DiT's mask grows with the square of the length.
@@ -73,10 +73,10 @@ class QwenOmniToken2Wav(Stage):
         from transformers import Qwen2_5OmniToken2WavModel
 
         super().__init__(settings, context)
-        (model, folder), self._device = speech_files(context), torch.device(context.device)
+        folder, self._device = context.repository.folder(SPEECH_FILES), torch.device(context.device)
         self._speakers = Speakers(folder, settings.voice)
         config = read_config(folder).token2wav_config
-        weights = open_weights(model, settings.load_format, ("token2wav.",))
+        weights = open_weights(context.repository, settings.load_format, ("token2wav.",))
         networks = load_module(
             Qwen2_5OmniToken2WavModel, config, weights, "token2wav.", torch.float32, self._device
         )

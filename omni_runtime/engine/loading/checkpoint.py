@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ...errors import ConfigError
+from ...errors import ConfigError, reading
 from ...hub import Repository, read_json
 from .weights import RandomWeights, Weights, check_shape
 
@@ -58,15 +58,13 @@ class Checkpoint(Weights):
         self._places: dict[str, tuple[Path, str]] = {}
         sizes: Counter[torch.dtype] = Counter()
         for path in (self._folder / shard for shard in shards):
-            try:
-                with safe_open(path, "pt") as shard:
-                    for name in (key for key in shard.keys() if key.startswith(prefixes)):  # noqa: SIM118
-                        self._places[_renamed(name, renames)] = path, name
-                        header = shard.get_slice(name)
-                        if dtype := _FLOAT_DTYPES.get(header.get_dtype()):
-                            sizes[dtype] += math.prod(header.get_shape())
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(f"cannot read the weights in {path}: {error}") from error
+            errors = reading(f"the weights in {path}", (OSError, SafetensorError))
+            with errors, safe_open(path, "pt") as shard:
+                for name in (key for key in shard.keys() if key.startswith(prefixes)):  # noqa: SIM118
+                    self._places[_renamed(name, renames)] = path, name
+                    header = shard.get_slice(name)
+                    if dtype := _FLOAT_DTYPES.get(header.get_dtype()):
+                        sizes[dtype] += math.prod(header.get_shape())
         self.stored_dtype = max(_FLOAT_DTYPES.values(), key=sizes.__getitem__)
         self._unread = {name for name in self._places if not _COMPUTED.search(name)}
 

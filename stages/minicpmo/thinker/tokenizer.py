@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from omni_runtime.errors import reading
 from omni_runtime.hub import read_json
 from omni_runtime.stage import ConfigError
 
@@ -24,10 +25,8 @@ def read_tokenizer(folder: Path, vocab_size: int) -> tuple[Tokenizer, str]:
     path = folder / "tokenizer.json"
     if not path.exists():
         return stand_in_tokenizer(vocab_size), PLAIN_TEMPLATE
-    try:
+    with reading(path):
         tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # It raises nothing narrower.
-        raise ConfigError(f"cannot read {path}: {error}") from error
     for token in CONTROL_TOKENS:
         if tokenizer.token_to_id(token) is None:
             raise ConfigError(f"{path} has no token '{token}'; is this MiniCPM-o 4.5?")

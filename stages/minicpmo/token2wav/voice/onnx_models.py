@@ -12,6 +12,7 @@ import onnxruntime
 import torch
 
 from omni_runtime.engine.loading.weights import StateDict
+from omni_runtime.errors import reading
 from omni_runtime.stage import ConfigError
 
 from ..networks.layers import Reader
@@ -55,19 +56,15 @@ def _open(path: Path) -> Callable[..., Any]:
     """The graph as a function of a batch of one."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # It runs once a voice, beside live replies.
-    try:
+    with reading(path):
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    except Exception as error:  # Its errors share no narrower base.
-        raise ConfigError(f"cannot read {path}: {error}") from error
     names = [entry.name for entry in session.get_inputs()]
     return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0][0]
 
 
 def _named_weights(path: Path) -> dict[str, torch.Tensor]:
-    try:
+    with reading(path):
         graph = onnx.load(path, load_external_data=False).graph
-    except Exception as error:  # Protobuf's, or the file system's.
-        raise ConfigError(f"cannot read {path}: {error}") from error
     stored = {tensor.name: tensor for tensor in graph.initializer}
     places = {name: source for source, name in _BY_INITIALIZER.items() if source in stored}
     places |= {f"encoder.{name}": name for name in stored if name.endswith("fsmn_block.weight")}
