@@ -51,7 +51,7 @@ class Service:
         self.output_types = [stage.final_output_type for stage in stages if stage.final_output_type]
         self.voices = omni.voices
         self.created = int(time.time())
-        self.transcripts = TTLCache[str, str](
+        self.transcripts: TTLCache[str, str] = TTLCache(
             _TRANSCRIPTS_BYTES,
             TRANSCRIPT_LIFETIME_S,
             getsizeof=lambda text: sys.getsizeof(text) + _ENTRY_BYTES,

@@ -31,6 +31,8 @@ _FAMILIES = {
     **dict.fromkeys(("llama", "qwen2", "qwen3"), "families.text:TextModel"),
 }
 
+Pieces = list[Callable[[], torch.Tensor]]
+
 
 class Rendered(Prompt):
     """Its text came from the chat template."""
@@ -43,7 +45,7 @@ class MediaItem:
     text: str
     """What replaces its marker, with `num_rows` placeholder tokens."""
     num_rows: int
-    pending: list[Callable[[], torch.Tensor]]
+    pending: Pieces
     """Each encodes one piece, such as a tile, to the rows of its next placeholders."""
 
     def __post_init__(self) -> None:

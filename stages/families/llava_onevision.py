@@ -10,7 +10,7 @@ from transformers import BaseImageProcessor, LlavaOnevisionModel
 from omni_runtime.media import Video
 from omni_runtime.stage import Prompt
 
-from .family import Look, MediaItem
+from .family import Look, MediaItem, Pieces
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
 from .transformers_family import TransformersFamily
@@ -63,7 +63,7 @@ class LlavaOneVision(TransformersFamily):
             return packed
 
         tiles = inputs["pixel_values"][0]
-        pieces = [partial(encode, index) for index in range(len(tiles))]
+        pieces: Pieces = [partial(encode, index) for index in range(len(tiles))]
         return MediaItem(text, text.count(self.markers["image"]), pieces)
 
     def _tile(self, tile: torch.Tensor) -> torch.Tensor:
@@ -83,7 +83,7 @@ class LlavaOneVision(TransformersFamily):
 
         frames = inputs["pixel_values_videos"][0]
         text = self.processor.replace_video_token(inputs, 0)
-        pieces = [partial(encode, frame, i == len(frames)) for i, frame in enumerate(frames, 1)]
+        pieces: Pieces = [partial(encode, f, n == len(frames)) for n, f in enumerate(frames, 1)]
         return MediaItem(text, text.count(self.markers["video"]), pieces)
 
 

@@ -12,11 +12,12 @@ from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
+from omni_runtime.engine.loading.checkpoint import Renames
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError
 
-from .family import Look, MediaItem, ModelInput
+from .family import Look, MediaItem, ModelInput, Pieces
 from .modules import channels_first
 from .text_config import with_three_axes
 from .transformers_family import TransformersFamily
@@ -42,7 +43,7 @@ class PositionedItem(MediaItem):
 class Qwen2VL(TransformersFamily):
     processor_keys = ("min_pixels", "max_pixels")
     item_keys: ClassVar = {"image": processor_keys, "video": processor_keys}
-    renames = QWEN_RENAMES
+    renames: ClassVar[Renames] = QWEN_RENAMES
 
     def load_model(self) -> None:
         config = self.config
@@ -94,7 +95,7 @@ class Qwen2VL(TransformersFamily):
         times = (torch.arange(len(groups)) * stride).long()
         rows, columns = (torch.arange(side // cell) for side in frames.shape[2:])
         positions = torch.cartesian_prod(times, rows, columns)
-        pieces = [partial(self._encode, processor, group) for group in groups]
+        pieces: Pieces = [partial(self._encode, processor, group) for group in groups]
         return PositionedItem(self.markers[kind] * num_rows, num_rows, pieces, positions)
 
     def _group_stride(self, video: Video, processor: Any) -> float:

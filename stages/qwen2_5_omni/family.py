@@ -12,6 +12,7 @@ from omni_runtime.engine.sequence import Sequence
 from omni_runtime.media import Audio
 from omni_runtime.stage import InputError
 
+from ..families.family import Pieces
 from ..families.qwen2_vl import QWEN_RENAMES, PositionedItem, Qwen2VL
 from ..families.text_config import with_three_axes
 from .hand_over import RowHandOver
@@ -85,7 +86,7 @@ class QwenOmni(Qwen2VL):
         piece_frames = _WINDOWS_PER_PIECE * 2 * self._thinker.audio_config.n_window
         mels = features["input_features"][0, :, :num_frames].split(piece_frames, 1)
         counts = [(mel.shape[1] + 1) // 4 for mel in mels]
-        pieces = [partial(self._hear, mel) for mel in compress(mels, counts)]
+        pieces: Pieces = [partial(self._hear, mel) for mel in compress(mels, counts)]
         num_rows = sum(counts)
         positions = torch.arange(num_rows)[:, None].expand(-1, 3)
         return PositionedItem(self.markers["audio"] * num_rows, num_rows, pieces, positions)

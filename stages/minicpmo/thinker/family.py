@@ -20,7 +20,7 @@ from omni_runtime.hub import Repository
 from omni_runtime.media import Video
 from omni_runtime.stage import InputError, Prompt
 
-from ...families.family import Family, Look, MediaItem, ModelInput, stored_eos_token_ids
+from ...families.family import Family, Look, MediaItem, ModelInput, Pieces, stored_eos_token_ids
 from ...families.text_config import decoder_config
 from ..config import ImageConfig, ModelConfig, own_files
 from . import hearing
@@ -104,14 +104,14 @@ class MiniCPMO(Family):
         slicing = plan_slicing(pixels.shape[1], pixels.shape[0], max_slices, self._images)
         room = "<unk>" * self._config.query_num
         grid = "\n".join([f"<slice>{room}</slice>" * slicing.columns] * slicing.rows)
-        views = [partial(self.encoders.see, view) for view in slicing.views(pixels)]
+        views: Pieces = [partial(self.encoders.see, view) for view in slicing.views(pixels)]
         return MediaItem(f"<image>{room}</image>{grid}", len(views) * self._config.query_num, views)
 
     def _audio(self, samples: np.ndarray) -> MediaItem:
         count_rows = partial(hearing.count_rows, pool_step=self._config.audio_pool_step)
         audible = [segment for segment in hearing.segments(samples) if count_rows(len(segment))]
         num_rows = sum(count_rows(len(segment)) for segment in audible)
-        segments = [partial(self.encoders.hear, segment) for segment in audible]
+        segments: Pieces = [partial(self.encoders.hear, segment) for segment in audible]
         return MediaItem(f"<|audio_start|>{'<unk>' * num_rows}<|audio_end|>", num_rows, segments)
 
     def _video(self, video: Video) -> MediaItem:
