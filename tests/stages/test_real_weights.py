@@ -84,17 +84,22 @@ def listener():
     return pipeline("automatic-speech-recognition", "openai/whisper-base", device="cpu")
 
 
-def test_whisper_understands_the_speech(omni, listener):
+def listen(listener, clips):
+    options = {"language": "en", "num_beams": 1}
+    return [h["text"] for h in listener(clips, batch_size=len(clips), generate_kwargs=options)]
+
+
+@pytest.fixture(scope="module")
+def answers(omni):
+    """The texts, and their speech at 16 kHz."""
     items = omni.generate(QUESTIONS, SamplingParams(max_tokens=48))
-    heard = [
-        listener(
-            soxr.resample(item.audio.numpy(), 24000, 16000),
-            generate_kwargs={"language": "en", "num_beams": 1},
-        )
-        for item in items[1::2]
-    ]
-    normalise = listener.tokenizer.normalize
-    rate = jiwer.wer([normalise(i.text) for i in items[::2]], [normalise(h["text"]) for h in heard])
+    clips = [soxr.resample(item.audio.numpy(), 24000, 16000) for item in items[1::2]]
+    return [item.text for item in items[::2]], clips
+
+
+def test_whisper_understands_the_speech(answers, listener):
+    (texts, clips), normalise = answers, listener.tokenizer.normalize
+    rate = jiwer.wer(list(map(normalise, texts)), list(map(normalise, listen(listener, clips))))
     print(f"word error rate {rate:.3f}")
     assert rate <= 0.10
 
@@ -121,8 +126,7 @@ def test_whisper_understands_what_the_openai_client_is_streamed(omni, listener):
         ) as stream:
             reply = stream.until_done().current_completion_snapshot.choices[0].message.audio
     clips = [mp3, (np.frombuffer(base64.b64decode(reply.data), "<i2"), 24000)]
-    options = {"generate_kwargs": {"language": "en", "num_beams": 1}}
-    heard = [listener(load_audio(clip).resampled(16000), **options)["text"] for clip in clips]
+    heard = listen(listener, [load_audio(clip).resampled(16000) for clip in clips])
 
     def normalise(words):
         # "It's" sounds like "its", but Whisper's normaliser would make two wrong words of it.
@@ -145,9 +149,8 @@ def test_room_tone_and_clicks_give_no_words(omni, processor):
     assert processor.decode(item.prompt_token_ids).count("(no speech)") == 3
 
 
-def test_audio_longer_than_whispers_window_is_heard_to_its_end(omni, processor):
-    talk = omni.generate(QUESTIONS[2:6], SamplingParams(min_tokens=40, max_tokens=40))[1::2]
-    middle = soxr.resample(np.concatenate([item.audio for item in talk]), 24000, 16000)
+def test_audio_longer_than_whispers_window_is_heard_to_its_end(omni, processor, answers):
+    middle = np.concatenate(answers[1][3:6])
     assert sum(map(len, without_silence(middle))) > 35 * 16000
     weather, train = (load_audio(sample_audio(index)).samples for index in (0, 1))
     clip = np.concatenate([weather, middle, train, np.zeros(40 * 16000, np.float32)])
