@@ -14,7 +14,7 @@ from helpers import TOY, chat, is_gone, live_counts, media, request_spans, wait_
 from ray._private import utils
 from ray.cluster_utils import Cluster
 from ray.util import placement_group, remove_placement_group
-from tiny_minicpmo import EOS_CODE
+from tiny_minicpmo import EOS_CODE, hum
 
 from omni_runtime import ConfigError, Omni, SamplingParams
 from omni_runtime.deploy.loader import load_deploy_config
@@ -64,7 +64,7 @@ def node(cluster):
 def rig(request, cluster, node, tmp_path_factory):
     """The thinker and the vocoder are on the head, and each node has a talker."""
     thinker = {"allowed_token_ids": LETTERS_AND_SPACE, "logit_bias": {220: 1.0}}
-    pipeline = request.cls.pipeline
+    pipeline, prompt = request.cls.pipeline, PROMPT
     options = {"deploy_config": pipeline, **{f"stage_{i}_devices": "cpu" for i in range(3)}}
     if pipeline == "vlm_voice":
         options |= {"model": request.getfixturevalue("tiny_vlm")}
@@ -73,6 +73,7 @@ def rig(request, cluster, node, tmp_path_factory):
         talker, traps = SamplingParams(), [300, 2, 6]
     else:
         options |= {"model": request.getfixturevalue("tiny_minicpmo"), "num_timesteps": 2}
+        prompt = PROMPT | {"voice": hum(0.6, 120)}
         thinker |= {"max_tokens": 36}
         talker, traps = SamplingParams(max_tokens=100, logit_bias={EOS_CODE: -100}), [60, 9, 3]
     samplings = [
@@ -80,7 +81,7 @@ def rig(request, cluster, node, tmp_path_factory):
         [SamplingParams(temperature=1.5, seed=7, **thinker), talker],
     ]
     with Omni(executor="inline", **options) as undisturbed:
-        expected = [undisturbed.generate(PROMPT, each, use_tqdm=False) for each in samplings]
+        expected = [undisturbed.generate(prompt, each, use_tqdm=False) for each in samplings]
     assert expected[0][0].text != expected[1][0].text
 
     wait_until(lambda: ray.available_resources().get("mouth") == 2)
@@ -104,7 +105,7 @@ def speak(rig, meanwhile=lambda streams: None):
     streams = [[], []]
 
     def listen(deltas, sampling):
-        for delta in rig.omni.stream(PROMPT, sampling):
+        for delta in rig.omni.stream(rig.prompt, sampling):
             deltas.append(delta)
 
     pool = ThreadPoolExecutor()
@@ -162,7 +163,9 @@ class EachPipeline:
         assert thinker["node_id"] == rig.cluster.head_node.node_id
         assert {talker["node_id"] for talker in talkers} == {thinker["node_id"], rig.node.node_id}
         assert [talker["requests"] for talker in talkers] == [1, 1]
-        assert sum(stage["bytes_shared"] for stage in rig.omni.status()["stages"][:2]) > 0
+        shared = [stage["bytes_shared"] for stage in rig.omni.status()["stages"]]
+        assert sum(shared[:2]) > 0
+        assert shared[2] > 0
 
     @pytest.mark.parametrize("stage_id", [0, 2, 1])
     def test_a_killed_stage_loses_nothing(self, rig, stage_id):
@@ -230,6 +233,8 @@ def test_a_start_outlives_a_node_that_ray_still_believes_in(cluster, caplog, tmp
     lost.all_processes["raylet"][0].process.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:
         options = {"stage_1_resources": place, "stage_init_timeout": 120, "report_to": tmp_path}
+        # Ray passes an actor that needs nothing through any node, even the frozen one.
+        options |= {f"stage_{i}_resources": {"mouth": 0.5} for i in (0, 2)}
         starting = pool.submit(Omni, deploy_config=TOY, ray_address=cluster.address, **options)
         wait_until(lambda: any(tmp_path.glob("Speaker-*")))  # It is placed after the relay.
         cluster.remove_node(lost, allow_graceful=False)
