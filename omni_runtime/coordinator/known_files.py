@@ -78,7 +78,7 @@ def _identified(source: Any, settings: Any) -> tuple[Any, Hashable]:
         if size <= _READ_WHOLE_BYTES or isinstance(file, io.BytesIO):
             return (data := file.read()), hashlib.sha256(data).digest()
         if (path := local_path(source)) is None:
-            return source, hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+            return source, hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
         path, stat = path.absolute(), os.fstat(file.fileno())
     if time.time() - max(stat.st_mtime, stat.st_ctime) <= _COARSEST_FILE_TIME_S:
         return path, None
