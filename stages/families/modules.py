@@ -1,5 +1,6 @@
 """transformers' configs, modules and processors, as the families use them."""
 
+import importlib
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,9 @@ IN_EIGHT_BITS = {"do_rescale": False, "do_normalize": False, "input_data_format"
 
 def quieten_transformers() -> None:
     """Its notices about configs, and its loading bars, are nothing that a user can act on."""
+    # Waits for another stage's thread that is importing it. The package replaces itself as it
+    # loads, so `from transformers import` would meanwhile look in the empty one.
+    importlib.import_module("transformers")
     from transformers.utils import logging
 
     logging.set_verbosity_error()
@@ -28,9 +32,9 @@ def quieten_transformers() -> None:
 
 
 def read_config(folder: Path) -> Any:
+    quieten_transformers()
     from transformers import AutoConfig
 
-    quieten_transformers()
     with reading(folder / "config.json"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     refuse_quantised(config)

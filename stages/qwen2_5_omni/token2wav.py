@@ -20,7 +20,7 @@ from omni_runtime.stage import (
     derive_seed,
 )
 
-from ..families.modules import load_module, read_config
+from ..families.modules import load_module, quieten_transformers, read_config
 from .speakers import SPEECH_FILES, Speaker, Speakers
 
 _GUIDANCE = 0.5
@@ -70,6 +70,7 @@ class QwenOmniToken2Wav(Stage):
     settings: Token2WavSettings
 
     def __init__(self, settings: Token2WavSettings, context: StageContext) -> None:
+        quieten_transformers()
         from transformers import Qwen2_5OmniToken2WavModel
 
         super().__init__(settings, context)

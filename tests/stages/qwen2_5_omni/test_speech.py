@@ -93,7 +93,8 @@ def test_text_and_speech_codes_equal_transformers_through_ray(
     inputs = reference_inputs(KIND, processor, [chat(frames, "Hear this.")["messages"]], **options)
     expected.append(their_speech(model, inputs, "Chelsie", monkeypatch, use_audio_in_video=True))
 
-    with Omni(folder, max_num_batched_tokens=50, num_timesteps=2, shm_threshold_bytes=4096) as omni:
+    options = {"max_num_batched_tokens": 50, "num_timesteps": 2, "shm_threshold_bytes": 4096}
+    with Omni(folder, stage_1_process="speech", stage_2_process="speech", **options) as omni:
         items = omni.generate(prompts, [THINKER, TALKER])
         assert omni.status()["stages"][0]["bytes_shared"] > 0
         for voice in ("Ethen", (clip, 16000)):
