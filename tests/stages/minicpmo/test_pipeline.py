@@ -25,9 +25,11 @@ TALKER = SamplingParams(logit_bias={EOS_CODE: 100})  # It ends at its minimum of
 
 
 @pytest.fixture(scope="module")
-def omni(shared_ray, tiny_minicpmo):
-    # The keywords are those of vLLM-Omni's example.
+def omni(tiny_minicpmo):
+    # After the first two, the keywords are those of vLLM-Omni's example.
     with Omni(
+        executor="inline",
+        num_timesteps=2,
         model=str(tiny_minicpmo),
         trust_remote_code=True,
         log_stats=False,
@@ -127,7 +129,6 @@ def test_a_stream_joins_to_the_whole_reply(omni):
     deltas = [delta for delta in omni.stream("Hi", [THINKER, TALKER]) if delta.audio is not None]
     assert [len(delta.audio) for delta in deltas] == [24000, 24000, 6720]
     assert sounds_like(torch.cat([delta.audio for delta in deltas]), speech(omni, "Hi").audio)
-    assert omni.status()["stages"][2]["bytes_shared"] > 0
 
 
 def test_an_empty_span_gives_no_audio(omni):

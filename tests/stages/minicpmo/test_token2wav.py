@@ -50,20 +50,25 @@ def count_calls(monkeypatch, owner, method):
     return calls
 
 
-@pytest.mark.parametrize(
-    ("settings", "largest_batch"),
-    [({}, 6), ({"max_num_seqs": 2}, 2), ({"kv_cache_memory_bytes": 1}, 1)],
-)
-def test_eight_staggered_voices_each_sound_as_they_do_alone(
-    tiny_minicpmo, stage, monkeypatch, settings, largest_batch
-):
+@pytest.fixture(scope="module")
+def eight_voices(stage):
+    """The requests, their counts of codes, and how each sounds alone."""
     lengths = [190, 160, 24, 135, 100, 1, 77, 52]
     voices = [
         Audio(*hum(0.6 + 0.4 * i, 90 + 30 * i, (16000, 24000, 44100)[i % 3])) for i in range(8)
     ]
     requests = [request(voice, seed=i, name=str(i)) for i, voice in enumerate(voices)]
-    alone = [speak(stage, *pair) for pair in zip(requests, lengths, strict=True)]
+    return requests, lengths, [speak(stage, *pair) for pair in zip(requests, lengths, strict=True)]
 
+
+@pytest.mark.parametrize(
+    ("settings", "largest_batch"),
+    [({}, 6), ({"max_num_seqs": 2}, 2), ({"kv_cache_memory_bytes": 1}, 1)],
+)
+def test_eight_staggered_voices_each_sound_as_they_do_alone(
+    tiny_minicpmo, eight_voices, monkeypatch, settings, largest_batch
+):
+    requests, lengths, alone = eight_voices
     busy = build_stage(MiniCPMOToken2Wav, tiny_minicpmo, num_timesteps=3, **settings)
     batches = count_calls(monkeypatch, Flow, "advance")
     heard, unsent = [[] for _ in requests], []

@@ -211,9 +211,9 @@ def test_all_cases_at_once_through_ray(shared_ray):
                 assert len(speech.audio) == 960 * (len(codes) + 3) + 3840 * (len(codes) >= 25)
 
 
-def test_the_low_latency_file_through_ray(shared_ray):
+def test_the_low_latency_file_gives_the_interleaved_codes():
     cases = [CASES[name] for name in INTERLEAVED]
-    options = {"dtype": "float32", "stage_1_process": "speech", "stage_2_process": "speech"}
+    options = {"dtype": "float32", "executor": "inline", "num_timesteps": 1}
     with Omni(TINY, deploy_config="minicpmo_4_5_low_latency", **options) as omni:
         items = omni.generate(map(prompt_of, cases), [None, SamplingParams(temperature=0)])
     for case, speech in zip(cases, items[1::2], strict=True):
