@@ -44,6 +44,15 @@ def inline(cls=Omni, **keywords):
     return cls(deploy_config=TOY, executor="inline", **keywords)
 
 
+def test_a_text_request_never_touches_the_speech_stages(omni):
+    """It comes first, as another test's messages might still be under way."""
+    before = omni.status()["stages"][1:]
+    stream = omni.stream({"prompt": "forever", "modalities": ["text"]})
+    assert {next(stream).final_output_type for _ in range(20)} == {"text"}
+    assert omni.status()["stages"][1:] == before
+    stream.close()
+
+
 def test_items_come_in_input_order_with_their_own_audio(omni):
     prompts = ["a long reply of many words " * 5, "hi", "incomprehensibilities galore"]
     items = omni.generate(prompts)
@@ -94,16 +103,6 @@ def test_abort_by_id_ends_both_outputs(omni):
     omni.abort([next(stream).request_id, "unknown"])
     ends = [(d.final_output_type, d.outputs[0].finish_reason) for d in stream if d.finished]
     assert ends == [("text", "abort"), ("audio", "abort")]
-
-
-def test_a_text_request_never_touches_the_speech_stages(executor):
-    # A shared engine may still have another test's messages under way.
-    with Omni(deploy_config=TOY, executor=executor) as omni:
-        before = omni.status()["stages"][1:]
-        stream = omni.stream({"prompt": "forever", "modalities": ["text"]})
-        assert {next(stream).final_output_type for _ in range(20)} == {"text"}
-        assert omni.status()["stages"][1:] == before
-        stream.close()
 
 
 def test_audio_alone(omni):

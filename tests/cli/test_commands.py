@@ -18,7 +18,8 @@ from omni_runtime.samples import sample_image, sample_video
 def tiny_config(write_yaml, tiny_vlm, tiny_voice):
     stage = {"stage_id": 0, "devices": "cpu", "default_sampling_params": {"max_tokens": 30}}
     keys = {"base_config": "vlm_voice", "model": str(tiny_vlm), "voice": str(tiny_voice)}
-    return str(write_yaml(json.dumps(keys | {"stages": [stage]})))
+    speech = [{"stage_id": stage_id, "process": "speech"} for stage_id in (1, 2)]
+    return str(write_yaml(json.dumps(keys | {"stages": [stage, *speech]})))
 
 
 def written(folder):
@@ -86,7 +87,7 @@ def test_playback_figures():
     assert (report["real_time_factor"]["max"], report["audio_s_per_s"]) == (1.1, 0.8)
 
 
-def test_the_example_runs_with_its_flags(tiny_config, tmp_path, monkeypatch):
+def test_the_example_runs_with_its_flags(shared_ray, tiny_config, tmp_path, monkeypatch):
     video = write_video(tmp_path / "a.mp4", sample_video(9), fps=3)
     (tmp_path / "prompts.txt").write_text("First?\n\nSecond?\n")
     flags = (

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 import soundfile
-from helpers import ROOT, wait_until
+from helpers import TOY, wait_until
 from job_runs import records, write_rows
 from media_files import muxed, picture, saved, sound_file, sweep
 from PIL import Image
@@ -280,32 +280,43 @@ def test_rows_are_read_lazily_and_a_dead_engine_stops_the_job(job, tmp_path, mon
     assert len(results) <= 10 < len(read) <= len(results) + 4
 
 
-def test_a_killed_job_ends_with_every_row_exactly_once(tiny_vlm, tmp_path):
+def test_a_rows_text_is_what_the_model_says_to_it(tiny_vlm, tmp_path):
     PHOTO.save(tmp_path / "a.png")
-    rows = [{"id": n, "text": f"Row {n}", "image": "a.png" if n % 2 else None} for n in range(400)]
-    flags = [
-        "generate",
-        "--input",
-        str(write_rows(tmp_path / "r.jsonl", rows)),
-        "-o",
-        str(tmp_path),
-    ]
+    rows = [{"id": 0, "text": "Row 0"}, {"id": 1, "text": "Row 1", "image": "a.png"}]
+    flags = ["--input", str(write_rows(tmp_path / "r.jsonl", rows)), "-o", str(tmp_path)]
     flags += ["--model", str(tiny_vlm), "--executor", "inline", "--modalities", "text"]
-    flags += ["--max-tokens", "20", "--max-in-flight", "16"]
+    assert main(["generate", *flags, "--max-tokens", "20"]) == 0
+    with Omni(tiny_vlm, executor="inline", output_modalities=["text"]) as omni:
+        (expected,) = omni.generate("Row 0", SamplingParams(max_tokens=20))
+    assert records(tmp_path)[0]["text"] == expected.text
+    for result in records(tmp_path):
+        assert (tmp_path / f"{result['id']}.txt").read_bytes().decode() == result["text"]
+
+
+def test_a_killed_job_ends_with_every_row_exactly_once(tmp_path):
+    PHOTO.save(tmp_path / "a.png")
+    texts = [f"Row {n} " * 5 for n in range(400)]
+    texts[300] = f"block:{tmp_path / 'go'} "  # The first run cannot finish.
+    rows = [{"id": n, "text": texts[n], "image": "a.png" if n % 2 else None} for n in range(400)]
+    flags = ["generate", "--input", str(write_rows(tmp_path / "r.jsonl", rows))]
+    flags += ["--deploy-config", str(TOY), "--set", "stage_0_class=server_stages:Parrot"]
+    flags += ["--executor", "inline", "--modalities", "text"]
+    flags += ["--max-in-flight", "16", "-o", str(tmp_path)]
     log = tmp_path / "results.jsonl"
-    with subprocess.Popen([sys.executable, "-m", "omni_runtime", *flags], cwd=ROOT) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "omni_runtime", *flags], cwd=TOY.parent
+    ) as process:
         try:
             wait_until(lambda: log.exists() and log.read_bytes().count(b"\n") >= 100, 200)
         finally:
             os.kill(process.pid, signal.SIGKILL)
     kept = log.read_bytes().rpartition(b"\n")[0]
     assert kept.count(b"\n") < 399
+    (tmp_path / "go").touch()
     assert main(flags) == 0
     assert log.read_bytes().startswith(kept)
     results = {result["id"]: result for result in records(tmp_path)}
     assert log.read_bytes().count(b"\n") == len(results) == 400
-    with Omni(tiny_vlm, executor="inline", output_modalities=["text"]) as omni:
-        (expected,) = omni.generate("Row 398", SamplingParams(max_tokens=20))
-    assert results["398"]["text"] == expected.text
+    assert [results[str(n)]["text"] for n in range(400)] == texts
     for name, result in results.items():
         assert (tmp_path / f"{name}.txt").read_bytes().decode() == result["text"]
