@@ -99,7 +99,16 @@ def answers(omni):
 
 def test_whisper_understands_the_speech(answers, listener):
     (texts, clips), normalise = answers, listener.tokenizer.normalize
-    rate = jiwer.wer(list(map(normalise, texts)), list(map(normalise, listen(listener, clips))))
+    windows = []  # Whisper pads each input to 30 s, so replies share a window where they fit.
+    for index in sorted(range(len(clips)), key=lambda index: -len(clips[index])):
+        fits = (w for w in windows if sum(len(clips[i]) for i in [*w, index]) <= 30 * 16000)
+        if window := next(fits, None):
+            window.append(index)
+        else:
+            windows.append([index])
+    heard = listen(listener, [np.concatenate([clips[i] for i in window]) for window in windows])
+    said = [" ".join(texts[i] for i in window) for window in windows]
+    rate = jiwer.wer(list(map(normalise, said)), list(map(normalise, heard)))
     print(f"word error rate {rate:.3f}")
     assert rate <= 0.10
 
