@@ -168,21 +168,21 @@ class EachPipeline:
         assert shared[2] > 0
 
     @pytest.mark.parametrize("stage_id", [0, 2, 1])
-    def test_a_killed_stage_loses_nothing(self, rig, stage_id):
-        speak_through(rig, stage_id, psutil.Process.kill)
+    def test_a_killed_or_frozen_stage_is_replaced_and_loses_nothing(self, rig, stage_id):
+        how = self.signals[stage_id]
+        speak_through(rig, stage_id, lambda victim: victim.send_signal(how))
         wait_until_all_run(rig.omni)
         assert sum(replica["restarts"] for replica in replicas(rig.omni, stage_id)) == 1
 
 
 class TestVlmVoice(EachPipeline):
     pipeline = "vlm_voice"
-
-    def test_a_frozen_stage_is_replaced(self, rig):
-        speak_through(rig, 1, lambda victim: victim.send_signal(signal.SIGSTOP))
+    signals = (signal.SIGKILL, signal.SIGSTOP, signal.SIGKILL)
 
 
 class TestMiniCPMO(EachPipeline):
     pipeline = "minicpmo_4_5_low_latency"
+    signals = (signal.SIGKILL,) * 3
 
     def test_a_profile_has_every_nodes_trace_and_each_requests_way(self, rig):
         rig.omni.start_profile("run")
