@@ -32,6 +32,7 @@ _FAMILIES = {
 }
 
 Pieces = list[Callable[[], torch.Tensor]]
+Rows = list[list[torch.Tensor]]
 
 
 class Rendered(Prompt):
@@ -126,9 +127,7 @@ class Family(ABC):
     def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
         """Tokenise verbatim text or token ids, making room for the items."""
 
-    def attach(
-        self, sequence: Sequence, model_input: ModelInput, rows: list[list[torch.Tensor]]
-    ) -> None:
+    def attach(self, sequence: Sequence, model_input: ModelInput, rows: Rows) -> None:
         """Give the sequence each item's encoded pieces, in place of its placeholders."""
         for (_, slots), pieces in zip(model_input.placed, rows, strict=True):
             unfilled = np.array(slots)

@@ -8,15 +8,12 @@ import numpy as np
 import torch
 from PIL import Image
 from transformers import MllamaModel
-from transformers.models.mllama.processing_mllama import (
-    build_string_from_input,
-    get_cross_attention_token_mask,
-)
+from transformers.models.mllama import processing_mllama
 
 from omni_runtime.engine.sequence import CrossSpan, Sequence
 from omni_runtime.stage import Prompt
 
-from .family import Look, MediaItem, ModelInput
+from .family import Look, MediaItem, ModelInput, Rows
 from .llava_onevision import LLAVA_RENAMES
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
@@ -71,12 +68,11 @@ class Mllama(TransformersFamily):
     def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
         if prompt.text is not None:
             start, marker = self.processor.bos_token, self.markers["image"]
-            prompt = replace(prompt, text=build_string_from_input(prompt.text, start, marker))
+            text = processing_mllama.build_string_from_input(prompt.text, start, marker)
+            prompt = replace(prompt, text=text)
         return super().assemble(prompt, items)
 
-    def attach(
-        self, sequence: Sequence, model_input: ModelInput, rows: list[list[torch.Tensor]]
-    ) -> None:
+    def attach(self, sequence: Sequence, model_input: ModelInput, rows: Rows) -> None:
         if not rows:
             return
         sequence.cross_states = [states for (states,) in rows]
@@ -88,13 +84,11 @@ class Mllama(TransformersFamily):
         ]
         # Tokens ahead of the first image see every tile, padding included, as in transformers.
         sequence.cross_spans = [CrossSpan(0, [range(len(rows) * size)], with_mlp=False)]
-        reach = get_cross_attention_token_mask(sequence.token_ids, self.placeholder_ids["image"])
+        image_id = self.placeholder_ids["image"]
+        reach = processing_mllama.get_cross_attention_token_mask(sequence.token_ids, image_id)
         for start, _ in reach:
-            visible = [
-                tiles
-                for tiles, (a, b) in zip(own, reach, strict=True)
-                if a <= start and not 0 <= b <= start
-            ]
+            spans = zip(own, reach, strict=True)
+            visible = [tiles for tiles, (a, b) in spans if a <= start and not 0 <= b <= start]
             sequence.cross_spans.append(CrossSpan(start, visible))
 
 

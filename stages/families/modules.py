@@ -2,14 +2,12 @@
 
 import importlib
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.errors import reading
 
 from .text_config import refuse_quantised
@@ -41,23 +39,14 @@ def read_config(folder: Path) -> Any:
     return config
 
 
-def load_module(
-    module_class: Callable[[Any], Any],
-    config: Any,
-    weights: Weights,
-    prefix: str,
-    dtype: torch.dtype,
-    device: torch.device,
-    without: str | None = None,
-) -> Any:
-    """Build it with no memory, drop its part named `without`, and give it its tensors."""
+def empty_module(module_class: Any, config: Any, device: torch.device, without: str = "") -> Any:
+    """Built with no memory and less its part named `without`, for `Weights.fill`."""
     config._attn_implementation = "sdpa"
     with torch.device("meta"):
         module = module_class(config)
     if without:
         delattr(module, without)
     _compute_buffers(module, module, device)
-    weights.fill(module, prefix, dtype, device)
     return module
 
 
@@ -80,11 +69,6 @@ def channels_first(pixels: np.ndarray) -> torch.Tensor:
 
 
 def normalised(processor: Any, pixels: torch.Tensor) -> torch.Tensor:
-    return processor.rescale_and_normalize(
-        pixels,
-        processor.do_rescale,
-        processor.rescale_factor,
-        processor.do_normalize,
-        tuple(processor.image_mean),
-        tuple(processor.image_std),
-    )
+    rescaling = processor.do_rescale, processor.rescale_factor
+    normalising = processor.do_normalize, tuple(processor.image_mean), tuple(processor.image_std)
+    return processor.rescale_and_normalize(pixels, *rescaling, *normalising)

@@ -14,10 +14,9 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from omni_runtime.engine.loading.checkpoint import Renames
 from omni_runtime.engine.sequence import Sequence
-from omni_runtime.media import Video
 from omni_runtime.stage import InputError
 
-from .family import Look, MediaItem, ModelInput, Pieces
+from .family import Look, MediaItem, ModelInput, Pieces, Rows
 from .modules import channels_first
 from .text_config import with_three_axes
 from .transformers_family import TransformersFamily
@@ -90,18 +89,15 @@ class Qwen2VL(TransformersFamily):
         frames = TorchvisionBackend.resize(processor, frames, size, processor.resample)
         # The encoder takes frames in pairs, and each pair attends only to itself.
         groups = frames.split(processor.temporal_patch_size)
-        stride = self._group_stride(content, processor) if kind == "video" else 1
+        stride = 1
+        if kind == "video" and (rate := self.positions_per_second()) is not None:
+            stride = rate * processor.temporal_patch_size * content.duration / len(frames)
         cell = processor.patch_size * processor.merge_size
         times = (torch.arange(len(groups)) * stride).long()
         rows, columns = (torch.arange(side // cell) for side in frames.shape[2:])
         positions = torch.cartesian_prod(times, rows, columns)
         pieces: Pieces = [partial(self._encode, processor, group) for group in groups]
         return PositionedItem(self.markers[kind] * num_rows, num_rows, pieces, positions)
-
-    def _group_stride(self, video: Video, processor: Any) -> float:
-        if (rate := self.positions_per_second()) is None:
-            return 1
-        return rate * processor.temporal_patch_size * video.duration / len(video.frames)
 
     def _size(
         self, kind: str, shape: tuple[int, ...], options: dict[str, Any]
@@ -119,18 +115,13 @@ class Qwen2VL(TransformersFamily):
         return SizeDict(height=height, width=width), height * width // cell**2
 
     def _encode(self, processor: Any, frames: torch.Tensor) -> torch.Tensor:
-        patches, *grid = self.processor.video_processor.patchify(
-            self.for_encoder(processor, frames).contiguous()[None],
-            processor.patch_size,
-            processor.merge_size,
-            processor.temporal_patch_size,
-        )
+        pixels = self.for_encoder(processor, frames).contiguous()[None]
+        sizes = processor.patch_size, processor.merge_size, processor.temporal_patch_size
+        patches, *grid = self.processor.video_processor.patchify(pixels, *sizes)
         grid_size = torch.tensor([grid], device=patches.device)
         return self.encoder.visual(patches[0], grid_thw=grid_size).pooler_output
 
-    def attach(
-        self, sequence: Sequence, model_input: ModelInput, rows: list[list[torch.Tensor]]
-    ) -> None:
+    def attach(self, sequence: Sequence, model_input: ModelInput, rows: Rows) -> None:
         super().attach(sequence, model_input, rows)
         positions = torch.arange(len(model_input.token_ids))[:, None].repeat(1, 3)
         for item, slots in model_input.placed:

@@ -17,15 +17,12 @@ class TextGuard:
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
         added = list(tokenizer.get_added_tokens_decoder().values())
         # The few that are looked for after normalising are declared again, to be looked for before.
-        tokenizer.add_special_tokens(
-            [
-                AddedToken(
-                    token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
-                )
-                for token in added
-                if token.special and token.normalized
-            ]
-        )
+        again = [
+            AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+            for t in added
+            if t.special and t.normalized
+        ]
+        tokenizer.add_special_tokens(again)
         steps = [normalizers.Replace(_BREAK, ""), tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         spellings = [*markers, *(token.content for token in added)]

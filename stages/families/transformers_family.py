@@ -18,12 +18,13 @@ from omni_runtime.hub import Repository
 from omni_runtime.stage import ConfigError, InputError, Prompt
 
 from .family import Family, MediaItem, ModelInput, Rendered, stored_eos_token_ids
-from .modules import load_module, normalised, read_config
+from .modules import empty_module, normalised, read_config
 
 _CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _DECODER = "model.language_model."
 _HELLO = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
 _OPENING_TOKENS = 2  # Such as "Assistant" and ":".
+_Items = dict[str, list[MediaItem]]
 
 
 class TransformersFamily(Family):
@@ -54,9 +55,7 @@ class TransformersFamily(Family):
         self.chat_markers = ("",)  # Without a template, every string is verbatim.
         if self.processor.chat_template:
             self._study_template()
-        self._weights = open_weights(
-            model, settings.load_format, self.prefixes, self.renames, settings.quantization
-        )
+        self._weights = open_weights(model, settings, self.prefixes, self.renames)
         self.load_model()
         self._weights.check_all_read()
 
@@ -93,8 +92,9 @@ class TransformersFamily(Family):
 
     def load_encoder(self, model_class: Any, config: Any, without: str = "language_model") -> Any:
         """One of transformers' base models, less its decoder. Load the decoder first."""
-        weights, dtype = self._weights, self.decoder.dtype
-        return load_module(model_class, config, weights, "model.", dtype, self._device, without)
+        encoder = empty_module(model_class, config, self._device, without)
+        self._weights.fill(encoder, "model.", self.decoder.dtype, self._device)
+        return encoder
 
     def for_encoder(self, processor: Any, pixels: torch.Tensor) -> torch.Tensor:
         return normalised(processor, pixels.to(self._device)).to(self.decoder.dtype)
@@ -119,7 +119,7 @@ class TransformersFamily(Family):
         start, text = self._tokens.bos_token, prompt.text or ""
         return not (isinstance(prompt, Rendered) and start and text.startswith(start))
 
-    def assemble(self, prompt: Prompt, items: dict[str, list[MediaItem]]) -> ModelInput:
+    def assemble(self, prompt: Prompt, items: _Items) -> ModelInput:
         if prompt.text is not None:
             text, in_order = self._expand_text(prompt.text, items)
             token_ids = self.tokenise(text, self.adds_special_tokens(prompt))
@@ -134,9 +134,7 @@ class TransformersFamily(Family):
         ]
         return ModelInput(token_ids, placed)
 
-    def _expand_text(
-        self, text: str, items: dict[str, list[MediaItem]]
-    ) -> tuple[str, list[MediaItem]]:
+    def _expand_text(self, text: str, items: _Items) -> tuple[str, list[MediaItem]]:
         unused = {self.markers[kind]: iter(of_kind) for kind, of_kind in items.items()}
         in_order: list[MediaItem] = []
 
@@ -146,9 +144,7 @@ class TransformersFamily(Family):
 
         return re.sub("|".join(map(re.escape, unused)), expand, text) if unused else text, in_order
 
-    def _expand_ids(
-        self, token_ids: list[int], items: dict[str, list[MediaItem]]
-    ) -> tuple[list[int], list[MediaItem]]:
+    def _expand_ids(self, token_ids: list[int], items: _Items) -> tuple[list[int], list[MediaItem]]:
         """The ids hold one placeholder per item, or are the processor's, expanded already."""
         given = {kind: of_kind for kind, of_kind in items.items() if of_kind}
         if len({self.placeholder_ids[kind] for kind in given}) < len(given):
@@ -162,9 +158,7 @@ class TransformersFamily(Family):
             used += in_order[-1].num_rows if is_expanded else 1
         if used != len(found) or any(queues.values()):
             kinds = {token: kind for kind, token in reversed(self.placeholder_ids.items())}
-            has = ", ".join(
-                f"{found.count(token)} {kind} token(s)" for token, kind in kinds.items()
-            )
+            has = ", ".join(f"{found.count(own)} {kind} token(s)" for own, kind in kinds.items())
             counts = ", ".join(f"{len(of_kind)} {kind}(s)" for kind, of_kind in items.items())
             raise InputError(
                 f"prompt_token_ids has {has}, but {counts} were given, which fill {num_rows}"

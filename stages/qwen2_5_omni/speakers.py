@@ -22,17 +22,16 @@ class Speaker:
 
 
 def read_speakers(folder: Path) -> dict[str, Speaker]:
+    path = folder / SPEAKERS_FILE
     try:
-        stored = torch.load(folder / SPEAKERS_FILE, map_location="cpu", weights_only=True)
+        stored = torch.load(path, map_location="cpu", weights_only=True)
         return {
             name: Speaker(int(entry["bos_token"]), entry["cond"].float(), entry["ref_mel"].float())
             for name, entry in stored.items()
         }
     except Exception as error:  # Unpickling raises many unrelated types.
         cause = str(error).partition(". ")[0]
-        raise ConfigError(
-            f"cannot read the speakers in {folder / SPEAKERS_FILE}: {cause}"
-        ) from error
+        raise ConfigError(f"cannot read the speakers in {path}: {cause}") from error
 
 
 class Speakers:

@@ -59,32 +59,27 @@ class QwenOmniTalker(EngineStage[_Speech]):
         self._speakers, whole = Speakers(folder, settings.voice), read_config(folder)
         self._config = config = whole.talker_config
         decoder_config = with_three_axes(config)
-        weights = open_weights(
-            model, settings.load_format, ("talker.",), quantization=settings.quantization
-        )
+        weights = open_weights(model, settings, ("talker.",))
         dtype = weights.choose_dtype(settings.dtype, device, decoder_config.num_parameters)
 
         def read(name: str, *shape: int) -> torch.Tensor:
             return weights.read(f"talker.{name}", shape, dtype, device)
 
         # The input is projected after code and text are added, so each can be projected alone.
-        self._projection = read(
-            "thinker_to_talker_proj.weight", config.hidden_size, config.embedding_size
-        )
-        self._bias = read("thinker_to_talker_proj.bias", config.hidden_size)
-        codes = read("model.embed_tokens.weight", config.vocab_size, config.embedding_size)
+        width, row_width = config.hidden_size, config.embedding_size
+        self._projection = read("thinker_to_talker_proj.weight", width, row_width)
+        self._bias = read("thinker_to_talker_proj.bias", width)
+        codes = read("model.embed_tokens.weight", config.vocab_size, row_width)
         table = F.linear(codes, self._projection, self._bias)
         head = "talker.codec_head.weight"
-        self._decoder = Decoder(
-            decoder_config, weights, dtype, device, "talker.model.", head, table
-        )
+        decoder = Decoder(decoder_config, weights, dtype, device, "talker.model.", head, table)
         weights.check_all_read()
-        super().__init__(settings, context, self._decoder)
+        super().__init__(settings, context, decoder)
+        self._embed = decoder.embed
         self._ends = frozenset([config.tts_codec_pad_token_id, config.tts_codec_end_token_id])
         soundless = range(whole.token2wav_config.dit_config.num_embeds + 1, config.vocab_size)
-        self._banned = [
-            [code] for code in {config.tts_codec_start_token_id, *soundless} - self._ends
-        ]
+        banned = {config.tts_codec_start_token_id, *soundless} - self._ends
+        self._banned = [[code] for code in banned]
 
     def prepare(self, request: Request) -> Speaker:
         self._engine.check_sampling(request.sampling)
@@ -97,9 +92,8 @@ class QwenOmniTalker(EngineStage[_Speech]):
         return F.linear(rows.to(self._projection), self._projection, bias)
 
     def _cue(self, speech: _Speech, token_id: int) -> torch.Tensor:
-        return self._projected(
-            speech.prompt["cues"][speech.prompt["cue_ids"].tolist().index(token_id)]
-        )
+        index = speech.prompt["cue_ids"].tolist().index(token_id)
+        return self._projected(speech.prompt["cues"][index])
 
     def receive(self, chunk: Chunk) -> None:
         speech = self._live[chunk.request_id]
@@ -131,7 +125,7 @@ class QwenOmniTalker(EngineStage[_Speech]):
         config, prompt = self._config, self._projected(speech.prompt.pop("prompt"), self._bias)
         opening = [config.tts_codec_pad_token_id, config.tts_codec_start_token_id]
         rows = torch.stack([self._cue(speech, speech.speaker.token_id), first_row])
-        rows += self._decoder.embed(torch.tensor(opening, device=rows.device))
+        rows += self._embed(torch.tensor(opening, device=rows.device))
         positions = speech.prompt["positions"]
         following = positions[-1].max() + torch.tensor([[1], [2]]).expand(2, 3)
         sequence = Sequence(

@@ -8,19 +8,12 @@ import torch
 from pydantic import Field, PositiveInt
 
 from omni_runtime.engine.loading.checkpoint import open_weights
-from omni_runtime.engine.settings import LoadFormat
+from omni_runtime.engine.settings import EngineSettings, LoadFormat
 from omni_runtime.playback import Playback
-from omni_runtime.stage import (
-    SAMPLE_RATE,
-    Chunk,
-    Request,
-    Stage,
-    StageContext,
-    StageSettings,
-    derive_seed,
-)
+from omni_runtime.request.sampling_params import derive_seed
+from omni_runtime.stage import SAMPLE_RATE, Chunk, Request, Stage, StageContext, StageSettings
 
-from ..families.modules import load_module, quieten_transformers, read_config
+from ..families.modules import empty_module, quieten_transformers, read_config
 from .speakers import SPEECH_FILES, Speaker, Speakers
 
 _GUIDANCE = 0.5
@@ -77,10 +70,10 @@ class QwenOmniToken2Wav(Stage):
         folder, self._device = context.repository.folder(SPEECH_FILES), torch.device(context.device)
         self._speakers = Speakers(folder, settings.voice)
         config = read_config(folder).token2wav_config
-        weights = open_weights(context.repository, settings.load_format, ("token2wav.",))
-        networks = load_module(
-            Qwen2_5OmniToken2WavModel, config, weights, "token2wav.", torch.float32, self._device
-        )
+        loading = EngineSettings(load_format=settings.load_format)
+        weights = open_weights(context.repository, loading, ("token2wav.",))
+        networks = empty_module(Qwen2_5OmniToken2WavModel, config, self._device)
+        weights.fill(networks, "token2wav.", torch.float32, self._device)
         weights.check_all_read()
         self._dit, self._vocoder = networks.code2wav_dit_model, networks.code2wav_bigvgan_model
         self._config = config.dit_config

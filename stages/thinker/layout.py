@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from omni_runtime.engine.engine import Engine
+from omni_runtime.errors import naming
 from omni_runtime.request.media_keys import Keyed
 from omni_runtime.stage import InputError, Prompt, Request
 
@@ -26,9 +27,8 @@ class Layout:
         self._request, self._context = request, engine.max_model_len
         # Many clients ask for the whole context, and would then never get a close look.
         self._reply_room = min(request.sampling.max_tokens or self._context, self._context // 2)
-        self._choices = list(
-            map(self._looks, prompt.media.get("image", ()), prompt.image_details())
-        )
+        images = prompt.media.get("image", ())
+        self._choices = list(map(self._looks, images, prompt.image_details()))
         self._entries: dict[MediaItem, tuple[Entry, str]] = {}
 
     def _looks(self, image: Keyed, detail: str) -> list[Look]:
@@ -82,10 +82,8 @@ class Layout:
                     options = looks[index].options
                 else:
                     options = self._family.item_options(kind, self._prompt)
-                try:
+                with naming(f"{kind} {index}"):
                     items[kind].append(self._item(kind, content, options))
-                except InputError as error:
-                    raise InputError(f"{kind} {index}: {error}") from error
                 num_rows += items[kind][-1].num_rows
                 if num_rows >= self._context:
                     raise InputError(

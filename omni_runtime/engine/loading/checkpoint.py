@@ -8,10 +8,12 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from ...errors import ConfigError, reading
 from ...hub import Repository, read_json
-from .weights import RandomWeights, Weights, check_shape
+from ..settings import EngineSettings
+from .weights import RandomWeights, Shape, Weights, check_shape
 
 _INDEX, _ONLY_SHARD = "model.safetensors.index.json", "model.safetensors"
 # Older checkpoints store these tables, which follow from the config.
@@ -24,14 +26,11 @@ Renames = Sequence[tuple[str, str]]
 
 
 def open_weights(
-    model: Repository,
-    load_format: str,
-    prefixes: tuple[str, ...] = ("",),
-    renames: Renames = (),
-    quantization: str | None = None,
+    model: Repository, settings: EngineSettings, prefixes: tuple[str, ...], renames: Renames = ()
 ) -> Weights:
-    weights = RandomWeights() if load_format == "dummy" else Checkpoint(model, prefixes, renames)
-    weights.quantization = quantization
+    is_dummy = settings.load_format == "dummy"
+    weights = RandomWeights() if is_dummy else Checkpoint(model, prefixes, renames)
+    weights.quantization = settings.quantization
     return weights
 
 
@@ -78,9 +77,7 @@ class Checkpoint(Weights):
                 f"gives no use for, such as {', '.join(map(repr, names[:3]))}"
             )
 
-    def _read(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor:
+    def _read(self, name: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
         if name not in self._places:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor '{name}'")
         self._unread.discard(name)

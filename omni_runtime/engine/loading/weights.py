@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import psutil
 import torch
+from torch import Tensor
 
 from ...errors import ConfigError
 from ...heap import release_freed_memory
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 _RELEASE_EVERY_BYTES = 2**25
 _RANDOM_POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are the same.
 
+Shape = Sequence[int]
+
 
 class Weights(ABC):
     stored_dtype = torch.bfloat16
@@ -27,12 +30,10 @@ class Weights(ABC):
 
     @abstractmethod
     def _read(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor: ...
+        self, name: str, shape: Shape, dtype: torch.dtype, device: torch.device
+    ) -> Tensor: ...
 
-    def read(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor:
+    def read(self, name: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A missing or misshapen tensor is a `ConfigError` that names it."""
         before = self.bytes_read
         self.bytes_read += math.prod(shape) * dtype.itemsize
@@ -81,7 +82,7 @@ class Weights(ABC):
 class StateDict(Weights):
     """Tensors in memory. Reading one takes it out, so that no second copy stays behind."""
 
-    def __init__(self, tensors: dict[str, torch.Tensor], source: object) -> None:
+    def __init__(self, tensors: dict[str, Tensor], source: object) -> None:
         self._tensors, self._source = tensors, source
 
     def shape_of(self, name: str) -> torch.Size:
@@ -89,9 +90,7 @@ class StateDict(Weights):
             raise ConfigError(f"{self._source} has no tensor '{name}'")
         return self._tensors[name].shape
 
-    def _read(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor:
+    def _read(self, name: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
         check_shape(name, self._source, self.shape_of(name), shape)
         return self._tensors.pop(name).to(device, dtype)
 
@@ -104,9 +103,7 @@ class RandomWeights(Weights):
         generator = torch.Generator().manual_seed(0)
         self._pool = torch.randn(_RANDOM_POOL_SIZE, generator=generator, device="cpu")
 
-    def _read(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor:
+    def _read(self, name: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
         size, fan_in = math.prod(shape), math.prod(shape[1:])
         start = zlib.crc32(name.encode()) % _RANDOM_POOL_SIZE
         run = torch.cat([self._pool[start : start + size], self._pool[: min(start, size)]])[:size]
@@ -122,7 +119,7 @@ class RandomWeights(Weights):
         return tensor.view(*shape)
 
 
-def check_shape(name: str, source: object, found: Sequence[int], expected: Sequence[int]) -> None:
+def check_shape(name: str, source: object, found: Shape, expected: Shape) -> None:
     if tuple(found) != tuple(expected):
         raise ConfigError(
             f"tensor '{name}' in {source} has shape {list(found)}, "

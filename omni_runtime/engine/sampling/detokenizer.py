@@ -69,12 +69,6 @@ class Detokenizer:
 
     def _possible_stop_length(self) -> int:
         """The longest end of the held text with which a stop string begins."""
-        return max(
-            (
-                length
-                for stop in self._params.stop
-                for length in range(1, min(len(stop) - 1, len(self._held)) + 1)
-                if self._held.endswith(stop[:length])
-            ),
-            default=0,
-        )
+        held, stops = self._held, self._params.stop
+        starts = (stop[:n] for stop in stops for n in range(1, min(len(stop), len(held) + 1)))
+        return max(map(len, filter(held.endswith, starts)), default=0)

@@ -7,7 +7,7 @@ The amounts are logits, chosen on the default model.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Set
 
 from .loops import DATA_MARKS, Spell, phrases, question_of
 
@@ -33,16 +33,11 @@ _WORD = re.compile(r"\w+")
 
 class LoopPenalty:
     def __init__(
-        self,
-        strength: float,
-        prompt: list[int],
-        spell: Spell,
-        eos_token_ids: Collection[int],
-        has_media: bool,
+        self, strength: float, prompt: list[int], spell: Spell, eos_ids: Set[int], has_media: bool
     ) -> None:
         question = question_of(prompt, spell)
         self._strength = 0 if _WANTS_REPEATS.search(question) else strength
-        self._spell, self._eos_token_ids = spell, eos_token_ids
+        self._spell, self._eos_ids = spell, eos_ids
         self._has_media = has_media  # A picture may hold any text, of any length, to read out.
         self._is_open = not has_media and not _SAYS_HOW_MUCH.search(question)
         self._given_words = {*_WORD.findall("".join(map(spell, prompt)).lower()), *_ANSWERS}
@@ -68,7 +63,7 @@ class LoopPenalty:
             for token in self._items:
                 amounts[token] -= _ITEM_PENALTY
         if (wear := self._wear + self._length_wear) and self._may_end():
-            amounts.update(dict.fromkeys(self._eos_token_ids, wear))
+            amounts.update(dict.fromkeys(self._eos_ids, wear))
         return {token: self._strength * amount for token, amount in amounts.items()}
 
     def push(self, token: int) -> None:

@@ -17,15 +17,14 @@ from ..transfer import upload
 _GREEDY_BELOW = 1e-5
 _MAX_TEMPERATURE = 1e30  # Finite in float32, so that a forbidden token stays at minus infinity.
 
+ByToken = Mapping[int, float]
 LogitShaper = Callable[[torch.Tensor, list[Sequence]], None]
 """Turns raw logits, a row for each sequence, in place into those that tokens are drawn from."""
 
 
 def shape_logits(logits: torch.Tensor, sequences: list[Sequence]) -> None:
     """vLLM's order: biases and penalties, bans, temperature, then the cut-offs."""
-    add_bias(logits, sequences)
-    penalise(logits, [_repetitions(sequence, logits.shape[1]) for sequence in sequences])
-    penalise_presence(logits, sequences)
+    penalise(logits, sequences, [_repetitions(s, logits.shape[1]) for s in sequences])
     _add(logits, [s.loop_penalty.amounts() if s.loop_penalty else {} for s in sequences])
     forbid(logits, sequences)
     for rows, alike in drawn_alike(logits, sequences):
@@ -80,9 +79,7 @@ def apply_temperature(logits: torch.Tensor, params: SamplingParams) -> None:
     logits.sub_(logits.amax(-1, keepdim=True)).div_(min(params.temperature, _MAX_TEMPERATURE))
 
 
-def _spread(
-    logits: torch.Tensor, by_row: list[Mapping[int, float]]
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _spread(logits: torch.Tensor, by_row: list[ByToken]) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's values by token, as places in the flattened logits and their values."""
     size = logits.shape[1]
     places = [row * size + token for row, own in enumerate(by_row) for token in own]
@@ -90,33 +87,28 @@ def _spread(
     return upload(places, logits.device), upload(values, logits.device, logits.dtype)
 
 
-def _add(logits: torch.Tensor, amounts: list[Mapping[int, float]]) -> None:
+def _add(logits: torch.Tensor, amounts: list[ByToken]) -> None:
     if any(amounts):
         logits.view(-1).index_add_(0, *_spread(logits, amounts))
 
 
-def add_bias(logits: torch.Tensor, sequences: list[Sequence]) -> None:
-    _add(logits, [sequence.sampling.logit_bias or {} for sequence in sequences])
-
-
-def _repetitions(sequence: Sequence, size: int) -> Mapping[int, float]:
+def _repetitions(sequence: Sequence, size: int) -> ByToken:
     if (penalty := sequence.sampling.repetition_penalty) == 1:
         return {}
     return {token: penalty for token in set(sequence.token_ids) if token < size}
 
 
-def penalise(logits: torch.Tensor, penalties: list[Mapping[int, float]]) -> None:
-    if any(penalties):
-        (places, factors), flat = _spread(logits, penalties), logits.view(-1)
+def penalise(logits: torch.Tensor, sequences: list[Sequence], repetitions: list[ByToken]) -> None:
+    """The biases, then each row's factors for `repetitions`, then presence and frequency."""
+    _add(logits, [sequence.sampling.logit_bias or {} for sequence in sequences])
+    if any(repetitions):
+        (places, factors), flat = _spread(logits, repetitions), logits.view(-1)
         scores = flat.index_select(0, places)
         flat.index_copy_(0, places, torch.where(scores < 0, scores * factors, scores / factors))
-
-
-def penalise_presence(logits: torch.Tensor, sequences: list[Sequence]) -> None:
     _add(logits, [_presence(sequence) for sequence in sequences])
 
 
-def _presence(sequence: Sequence) -> Mapping[int, float]:
+def _presence(sequence: Sequence) -> ByToken:
     once, each = sequence.sampling.presence_penalty, sequence.sampling.frequency_penalty
     if not (once or each):
         return {}

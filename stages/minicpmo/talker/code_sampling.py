@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 
 import torch
 
@@ -16,9 +15,7 @@ _ALWAYS_KEPT = 3
 
 def shape_code_logits(logits: torch.Tensor, sequences: list[Sequence]) -> None:
     """A penalty for each use in the last 16 codes, top-p, then top-k, and only then the bans."""
-    sampler.add_bias(logits, sequences)
-    sampler.penalise(logits, [_repetitions(sequence) for sequence in sequences])
-    sampler.penalise_presence(logits, sequences)
+    sampler.penalise(logits, sequences, [_repetitions(sequence) for sequence in sequences])
     for rows, alike in sampler.drawn_alike(logits, sequences, lambda s: bool(s.sampled_ids)):
         params = alike[0].sampling
         sampler.apply_temperature(rows, params)
@@ -31,7 +28,7 @@ def shape_code_logits(logits: torch.Tensor, sequences: list[Sequence]) -> None:
         sampler.forbid(logits, sequences)
 
 
-def _repetitions(sequence: Sequence) -> Mapping[int, float]:
+def _repetitions(sequence: Sequence) -> sampler.ByToken:
     if (penalty := sequence.sampling.repetition_penalty) == 1:
         return {}
     uses = Counter(sequence.sampled_ids[-_PENALTY_WINDOW:])

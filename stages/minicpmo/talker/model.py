@@ -8,9 +8,8 @@ from omni_runtime.engine.model.decoder import Decoder, DecoderConfig, default_ro
 from omni_runtime.engine.transfer import upload
 
 from ..config import ModelConfig
-from ..projector import Projector
+from ..parts import Projector, read_normed
 from ..script import Turn
-from ..weight_norm import read_normed
 
 # In no config file, and not the thinker's.
 _ROPE_BASE, _NORM_EPS = 10_000.0, 1e-6
@@ -39,21 +38,14 @@ class TalkerModel:
         chosen = weights.choose_dtype(dtype, device, num_parameters)
         self.eos_code = codes - 1
         # The largest tensor goes first, while there is the most room to convert it.
-        self._text = weights.read(
-            "tts.emb_text.weight", (config.num_text_tokens, width), chosen, device
-        )
+        shape = (config.num_text_tokens, width)
+        self._text = weights.read("tts.emb_text.weight", shape, chosen, device)
         with torch.device("meta"):
             self._projector = Projector(model.hidden_size, width)
         weights.fill(self._projector, "tts.projector_semantic.", chosen, device)
-        self.decoder = Decoder(
-            decoder_config,
-            weights,
-            chosen,
-            device,
-            prefix="tts.model.",
-            head=read_normed(weights, "tts.head_code.0.", (codes, width), device).to(chosen),
-            embeddings="tts.emb_code.0.weight",
-        )
+        head = read_normed(weights, "tts.head_code.0.", (codes, width), device).to(chosen)
+        table = "tts.emb_code.0.weight"
+        self.decoder = Decoder(decoder_config, weights, chosen, device, "tts.model.", head, table)
 
     @torch.inference_mode()
     def rows(self, turn: Turn) -> torch.Tensor:

@@ -9,14 +9,8 @@ from omni_runtime.engine.loading.checkpoint import open_weights
 from omni_runtime.engine.reports import StepResult
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
-from omni_runtime.stage import (
-    Chunk,
-    ConfigError,
-    Request,
-    SamplingParams,
-    StageContext,
-    derive_seed,
-)
+from omni_runtime.errors import ConfigError
+from omni_runtime.stage import Chunk, Request, SamplingParams, StageContext, derive_seed
 
 from ...engine_stage import EngineStage
 from ...speech.pieces import ENDED_EARLY
@@ -29,6 +23,7 @@ _ATTENTION_TYPES = ("full_attention", "sliding_recompute")
 _CODES_PER_CHUNK = 5  # A message for every code would cost a GPU as much as the code itself.
 _MIN_CONTEXT = 32
 _QUEUED_TURNS = 8
+_NO_LOGPROBS = {"logprobs": None, "prompt_logprobs": None}
 
 
 class TalkerSettings(EngineSettings):
@@ -75,9 +70,7 @@ class MiniCPMOTalker(EngineStage[_Speech]):
         if settings.interleaved and attention not in _ATTENTION_TYPES:
             raise ConfigError(f"interleaved speech does not support attention_type '{attention}'")
         self._slides = attention == "sliding_recompute"
-        weights = open_weights(
-            context.repository, settings.load_format, ("tts.",), quantization=settings.quantization
-        )
+        weights = open_weights(context.repository, settings, ("tts.",))
         self.model = TalkerModel(config, weights, settings.dtype, torch.device(context.device))
         super().__init__(settings, context, self.model.decoder, shape_code_logits)
         if self._engine.max_model_len < _MIN_CONTEXT:
@@ -147,15 +140,9 @@ class MiniCPMOTalker(EngineStage[_Speech]):
         ceiling = context.num_sampled + budget
         if limit is None and ceiling <= minimum:
             ceiling = minimum + budget
-        context.sampling = speech.sampling.model_copy(
-            update={
-                "seed": derive_seed(speech.sampling.seed, speech.num_turns),
-                "min_tokens": minimum,
-                "max_tokens": ceiling,
-                "logprobs": None,
-                "prompt_logprobs": None,
-            }
-        )
+        seed = derive_seed(speech.sampling.seed, speech.num_turns)
+        own = {"seed": seed, "min_tokens": minimum, "max_tokens": ceiling}
+        context.sampling = speech.sampling.model_copy(update=own | _NO_LOGPROBS)
         speech.turn, speech.turn_start = turn, len(context.token_ids)
         speech.num_turns += 1
         speech.codes_owed += len(turn.tokens)

@@ -5,24 +5,20 @@ import torch
 from transformers import WhisperFeatureExtractor
 
 from omni_runtime.engine.loading.weights import Weights
+from omni_runtime.engine.model.decoder import Decoder
 
 from ..config import ImageConfig, ModelConfig
-from ..projector import Projector
+from ..parts import Projector
 from .hearing import SAMPLE_RATE, AudioTower, count_mel_frames
 from .vision import Resampler, VisionTower, normalised
 
 
 class Encoders:
     def __init__(
-        self,
-        config: ModelConfig,
-        images: ImageConfig,
-        weights: Weights,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, config: ModelConfig, images: ImageConfig, weights: Weights, decoder: Decoder
     ) -> None:
         self._images, self._pool_step = images, config.audio_pool_step
-        self._dtype, self._device = dtype, device
+        self._dtype, self._device = dtype, device = decoder.dtype, decoder.device
         vision, audio, width = config.vision_config, config.audio_config, config.hidden_size
         with torch.device("meta"):
             self.vision_tower = VisionTower(vision)

@@ -37,6 +37,8 @@ _PREFIXES = ("llm.", "vpm.", "resampler.", "apm.", "audio_projection_layer.")
 _MAX_SLICES = 64
 _Expansion = tuple[list[int], MediaItem]
 """The tokens that replace a marker, and its item."""
+_ByKind = dict[str, list[_Expansion]]
+_Placed = list[tuple[int, _Expansion]]
 
 
 class _Options(BaseModel):
@@ -61,11 +63,11 @@ class MiniCPMO(Family):
         self.eos_token_ids = stored_eos_token_ids(folder).union(ends)
         self.text_end_token_ids = frozenset(self.tokenise("<|tts_eos|>"))
         text_config = _text_config(config)
-        weights = open_weights(model, settings.load_format, _PREFIXES, (), settings.quantization)
+        weights = open_weights(model, settings, _PREFIXES)
         dtype = weights.choose_dtype(settings.dtype, device, text_config.num_parameters)
         head = None if config.tie_word_embeddings else "llm.lm_head.weight"
         self.decoder = Decoder(text_config, weights, dtype, device, "llm.model.", head)
-        self.encoders = Encoders(config, self._images, weights, dtype, device)
+        self.encoders = Encoders(config, self._images, weights, self.decoder)
 
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
         turns = [
@@ -74,12 +76,10 @@ class MiniCPMO(Family):
         ]
         chosen = _read_options(options)
         has_audio = any(part["type"] == "audio" for m in messages for part in m["content"])
+        use_tts = spoken or has_audio if chosen.use_tts is None else chosen.use_tts
+        variables = {"enable_thinking": chosen.enable_thinking, "use_tts_template": use_tts}
         rendered, _ = render_jinja_template(
-            [turns],
-            chat_template=self._template,
-            add_generation_prompt=True,
-            enable_thinking=chosen.enable_thinking,
-            use_tts_template=spoken or has_audio if chosen.use_tts is None else chosen.use_tts,
+            [turns], chat_template=self._template, add_generation_prompt=True, **variables
         )
         return rendered[0]
 
@@ -147,9 +147,7 @@ class MiniCPMO(Family):
         ]
         return ModelInput(token_ids, with_slots)
 
-    def _expand(
-        self, text: str, expansions: dict[str, list[_Expansion]]
-    ) -> tuple[list[int], list[tuple[int, _Expansion]]]:
+    def _expand(self, text: str, expansions: _ByKind) -> tuple[list[int], _Placed]:
         """An item begins and ends with a control token, so tokenising in parts changes nothing."""
         unused = {self.markers[kind]: iter(of_kind) for kind, of_kind in expansions.items()}
         token_ids: list[int] = []
@@ -175,9 +173,7 @@ class MiniCPMO(Family):
         return text
 
 
-def _find_expanded(
-    token_ids: list[int], expansions: dict[str, list[_Expansion]]
-) -> list[tuple[int, _Expansion]] | None:
+def _find_expanded(token_ids: list[int], expansions: _ByKind) -> _Placed | None:
     """Where each item is in ids that are expanded already. None if one is missing."""
     queues = [deque(of_kind) for of_kind in expansions.values()]
     placed, position = [], 0

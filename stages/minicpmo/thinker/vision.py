@@ -7,6 +7,7 @@ from transformers import SiglipVisionConfig
 from transformers.models.siglip.modeling_siglip import SiglipEncoderLayer
 
 from ..config import ImageConfig, VisionConfig
+from ..parts import sinusoid_angles
 
 _RESAMPLER_HEAD_SIZE = 128
 
@@ -70,7 +71,5 @@ class Resampler(nn.Module):
         return self.ln_post(attended) @ self.proj
 
     def _sinusoids(self, count: int) -> torch.Tensor:
-        quarter, device = len(self.proj) // 4, self.proj.device
-        frequencies = 10_000 ** -(torch.arange(quarter, device=device) / quarter)
-        angles = torch.arange(count, device=device)[:, None] * frequencies
+        angles = sinusoid_angles(torch.arange(count, device=self.proj.device), len(self.proj) // 4)
         return torch.cat([angles.sin(), angles.cos()], 1)

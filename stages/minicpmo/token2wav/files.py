@@ -50,14 +50,11 @@ class FlowConfig(Keys):
 
 
 class _TagIgnoringLoader(yaml.SafeLoader):
-    pass
+    def as_plain_data(self, _tag: str, node: yaml.Node) -> Any:
+        return self.construct_mapping(node) if isinstance(node, yaml.MappingNode) else None
 
 
-def _as_plain_data(loader: yaml.SafeLoader, _tag: str, node: yaml.Node) -> Any:
-    return loader.construct_mapping(node) if isinstance(node, yaml.MappingNode) else None
-
-
-_TagIgnoringLoader.add_multi_constructor("!", _as_plain_data)
+_TagIgnoringLoader.add_multi_constructor("!", _TagIgnoringLoader.as_plain_data)
 
 
 def read_flow_config(path: Path) -> FlowConfig:

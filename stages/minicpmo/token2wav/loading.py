@@ -10,7 +10,7 @@ import torch
 from omni_runtime.engine.loading.weights import RandomWeights, Weights
 from omni_runtime.stage import ConfigError
 
-from ..weight_norm import DIRECTION
+from ..parts import DIRECTION
 from . import files
 from .networks.flow import Flow
 from .networks.hift import HiFT

@@ -10,18 +10,10 @@ from omni_runtime.engine.cache.memory import spare_bytes
 from omni_runtime.engine.gpu import fast_paths
 from omni_runtime.engine.settings import LoadFormat
 from omni_runtime.engine.transfer import Readback
+from omni_runtime.errors import ConfigError, InputError
 from omni_runtime.media import Audio
 from omni_runtime.playback import Playback
-from omni_runtime.stage import (
-    SAMPLE_RATE,
-    Chunk,
-    ConfigError,
-    InputError,
-    Request,
-    Stage,
-    StageContext,
-    StageSettings,
-)
+from omni_runtime.stage import SAMPLE_RATE, Chunk, Request, Stage, StageContext, StageSettings
 
 from ..config import own_files
 from . import files
@@ -103,9 +95,8 @@ class MiniCPMOToken2Wav(Stage):
         analyser.unload()
         if fast_paths.apply_to(self._device) and not settings.enforce_eager:
             longest = math.ceil(settings.max_voice_seconds * SAMPLE_RATE / FRAME_SAMPLES)
-            self._flow.capture(
-                settings.max_num_seqs, settings.chunk_codes, longest, int(_STAGING_SHARE * memory)
-            )
+            staging = int(_STAGING_SHARE * memory)
+            self._flow.capture(settings.max_num_seqs, settings.chunk_codes, longest, staging)
         self._primed_ahead(self._default)
 
     def voices(self) -> list[str]:

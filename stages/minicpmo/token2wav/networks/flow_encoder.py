@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from omni_runtime.engine.model.linear import Linear
 from omni_runtime.engine.transfer import upload
 
+from ...parts import sinusoid_angles
 from ..files import EncoderConfig, FlowConfig
-from .layers import Layer, Reader, sinusoid_angles
+from .layers import Layer, Reader
 
 LOOKAHEAD = 3
 KEPT_TAIL_FRAMES = 100

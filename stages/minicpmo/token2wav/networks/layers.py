@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from omni_runtime.engine.loading.weights import Weights
 from omni_runtime.engine.model.linear import Linear
 
-from ...weight_norm import read_normed
+from ...parts import read_normed
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
@@ -75,8 +75,3 @@ class Reader:
     def norm(self, name: str, width: int, eps: float = 1e-5) -> Layer:
         weight, bias = self.weight_and_bias(name, width)
         return partial(F.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
-
-
-def sinusoid_angles(positions: torch.Tensor, count: int) -> torch.Tensor:
-    """`[positions, count]`, at frequencies from 1 down towards 1/10000."""
-    return positions[:, None] * 10_000 ** -(torch.arange(count, device=positions.device) / count)

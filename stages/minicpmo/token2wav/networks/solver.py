@@ -10,9 +10,10 @@ import torch.nn.functional as F
 
 from omni_runtime.engine.transfer import upload
 
+from ...parts import sinusoid_angles
 from ..files import DiTConfig, SolverConfig
 from .flow_encoder import kept_after_trim
-from .layers import Reader, sinusoid_angles
+from .layers import Reader
 
 MELS = 80
 BRANCHES = 2  # With the conditions, and without them.

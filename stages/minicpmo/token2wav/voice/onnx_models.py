@@ -17,7 +17,7 @@ from omni_runtime.stage import ConfigError
 
 from ..networks.layers import Reader
 from .speech_tokenizer import SpeechTokenizer
-from .voice_prompt import Tokenizer
+from .voice_prompt import Identify, Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def load_speech_tokenizer(path: Path, device: torch.device) -> Tokenizer:
         return lambda mel: graph(mel[None].numpy(), np.array([mel.shape[1]], np.int32)).tolist()
 
 
-def load_speaker_encoder(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+def load_speaker_encoder(path: Path) -> Identify:
     graph = _open(path)
     return lambda filterbank: graph(filterbank[None])
 

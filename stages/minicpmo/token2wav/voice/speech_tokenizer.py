@@ -5,7 +5,8 @@ import torch.nn.functional as F
 
 from omni_runtime.engine.model.linear import Linear
 
-from ..networks.layers import Reader, sinusoid_angles
+from ...parts import sinusoid_angles
+from ..networks.layers import Reader
 from .features import TOKENIZER_MELS
 
 _HEAD_SIZE, _MEMORY_KERNEL, _DIGITS = 64, 31, 8

@@ -22,16 +22,14 @@ class VoicePrompt:
 
 
 Tokenizer = Callable[[torch.Tensor], list[int]]
+Identify = Callable[[np.ndarray], np.ndarray]
 
 
 class VoiceAnalyser:
     """Not for several threads at once."""
 
     def __init__(
-        self,
-        load_tokenizer: Callable[[], Tokenizer],
-        identify: Callable[[np.ndarray], np.ndarray],
-        device: torch.device,
+        self, load_tokenizer: Callable[[], Tokenizer], identify: Identify, device: torch.device
     ) -> None:
         self._load_tokenizer, self._identify, self._device = load_tokenizer, identify, device
         self._tokenizer: Tokenizer | None = load_tokenizer()

@@ -44,8 +44,9 @@ def find_clip(voice: str | Audio, model: Repository | None) -> Audio:
         return voice
     if not _NAME.fullmatch(voice) or Path(voice).is_file():
         return load_audio(voice)
-    if model is None:
-        return _stand_in_clip()
+    if model is None:  # For dummy weights: of a typical length, since the cost follows that.
+        samples = np.random.default_rng(0).normal(0, 0.1, 6 * SAMPLE_RATE)
+        return Audio(samples.astype(np.float32), SAMPLE_RATE)
     try:
         return load_audio(model.file(f"assets/{voice}.wav"))
     except ConfigError as error:
@@ -53,12 +54,6 @@ def find_clip(voice: str | Audio, model: Repository | None) -> Audio:
             f"'{voice}' is not a file, nor one of the checkpoint's clips (the published ones are "
             f"{', '.join(_PUBLISHED)}): {error}"
         ) from error
-
-
-def _stand_in_clip() -> Audio:
-    """For dummy weights: as long as a typical voice, since the cost follows the length."""
-    samples = np.random.default_rng(0).normal(0, 0.1, 6 * SAMPLE_RATE)
-    return Audio(samples.astype(np.float32), SAMPLE_RATE)
 
 
 class Voices:
