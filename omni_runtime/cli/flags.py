@@ -13,6 +13,7 @@ from ..api.omni import Omni
 from ..deploy.yaml_text import parse_yaml
 
 API_KEY_VARIABLE = "OMNI_RUNTIME_API_KEY"
+STARTING = "Starting the stages. A first run downloads their weights."
 
 
 def flag_type(annotation: Any, expected: str) -> Callable[[str], Any]:
@@ -57,36 +58,33 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
-    parser.add_argument("--deploy-config", help="a YAML file, or the name of a bundled one")
-    parser.add_argument(
+    add = parser.add_argument
+    add("--deploy-config", help="a YAML file, or the name of a bundled one")
+    add(
         "--modalities",
         dest="output_modalities",
         type=lambda text: [name.strip() for name in text.split(",")],
         metavar="NAMES",
         help="text, audio or text,audio (default: all that the pipeline makes)",
     )
-    parser.add_argument("--dtype", help="auto, float32, bfloat16 or float16")
-    parser.add_argument("--executor", choices=("ray", "inline"))
-    parser.add_argument("--ray-address", help="join this Ray cluster (default: an embedded Ray)")
-    parser.add_argument("--stage-init-timeout", type=float, metavar="SECONDS")
-    parser.add_argument("--init-timeout", type=float, metavar="SECONDS")
-    parser.add_argument(
-        "--log-stats", action="store_true", help="print timings by request, stage and edge"
-    )
-    parser.add_argument("--log-dir", help="where statistics and profiles are written")
-    parser.add_argument(
+    add("--dtype", help="auto, float32, bfloat16 or float16")
+    add("--executor", choices=("ray", "inline"))
+    add("--ray-address", help="join this Ray cluster (default: an embedded Ray)")
+    add("--stage-init-timeout", type=float, metavar="SECONDS")
+    add("--init-timeout", type=float, metavar="SECONDS")
+    add("--log-stats", action="store_true", help="print timings by request, stage and edge")
+    add("--log-dir", help="where statistics and profiles are written")
+    add(
         "--enable-profiler",
         action="store_true",
         help="write a timeline and torch traces; for serve, offer the routes that do",
     )
-    parser.add_argument(
-        "--profiler-stages", type=int, nargs="+", metavar="ID", help="profile only these stages"
-    )
+    add("--profiler-stages", type=int, nargs="+", metavar="ID", help="profile only these stages")
 
 
 @contextmanager
 def start_engine(args: argparse.Namespace) -> Iterator[Omni]:
-    print("Starting the stages. A first run downloads their weights.", file=sys.stderr)
+    print(STARTING, file=sys.stderr)
     with Omni.from_cli_args(args, **dict(args.set)) as omni:
         if args.enable_profiler or args.profiler_stages:
             omni.start_profile(stages=args.profiler_stages)

@@ -17,7 +17,7 @@ from ..api.async_omni import AsyncOmni
 from ..errors import ConfigError
 from ..heap import keep_no_large_blocks
 from ..server.settings import RESPONSE_STYLES, ServerSettings
-from .flags import API_KEY_VARIABLE, add_engine_flags, flag_type, positive_int
+from .flags import API_KEY_VARIABLE, STARTING, add_engine_flags, flag_type, positive_int
 
 # The second, so that a server moved over from vLLM does not silently lose its key.
 _KEY_VARIABLES = (API_KEY_VARIABLE, "VLLM_API_KEY")
@@ -117,11 +117,12 @@ def run(args: argparse.Namespace) -> int:
     with reserve(args.host, args.port) as sock:
         url = url_of(sock)
         if not settings.api_key and not is_loopback(sock):
-            _say(
+            print(
                 f"omni-runtime: warning: {url} is open to other machines and has no API key, so "
-                f"anyone who reaches it can use it. Set --api-key or {API_KEY_VARIABLE}."
+                f"anyone who reaches it can use it. Set --api-key or {API_KEY_VARIABLE}.",
+                file=sys.stderr,
             )
-        _say("Starting the stages. A first run downloads their weights.")
+        print(STARTING, file=sys.stderr)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         with AsyncOmni.from_cli_args(args, **overrides | dict(args.set)) as omni:
 
@@ -157,7 +158,3 @@ def _allow_many_connections() -> None:
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

@@ -13,6 +13,7 @@ from .rows import Row
 from .settings import plain
 
 _END_BYTES = 2**16
+_Verdict = tuple[str | None, bool]
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,13 @@ class Fingerprints:
         request = {"voice": self.shared.voice} | given(row.fields)
         for key in ("metadata", "timeout", "cache_salt"):
             request.pop(key, None)
-        for key, flags in (
-            ("sampling_params", self.shared.sampling),
-            ("mm_processor_kwargs", self.shared.processor_kwargs),
-        ):
-            if isinstance(own := request.get(key, {}), dict):
-                request[key] = plain(flags | (given(own) if key == "sampling_params" else own))
+        if isinstance(own := request.get("sampling_params", {}), dict):
+            request["sampling_params"] = plain(self.shared.sampling | given(own))
+        if isinstance(own := request.get("mm_processor_kwargs", {}), dict):
+            request["mm_processor_kwargs"] = plain(self.shared.processor_kwargs | own)
         return ":".join([short_hash([request, self.shared.media]), self.settings, *media])
 
-    def compare(
-        self, stored: str, row: Row, parsed: ParsedPrompt | None
-    ) -> tuple[str | None, bool]:
+    def compare(self, stored: str, row: Row, parsed: ParsedPrompt | None) -> _Verdict:
         """What differs, if anything, and whether all of the row's media can be read.
 
         Media that have been moved away, or cannot be fetched, are taken to be the same.
@@ -60,7 +57,7 @@ class Fingerprints:
 
     def _compare_as_first_released(
         self, stored: str, row: Row, parsed: ParsedPrompt | None
-    ) -> tuple[str | None, bool]:
+    ) -> _Verdict:
         shared, media = self.shared, None if parsed is None else _sizes_and_ends(parsed)
         flags = [shared.media, shared.voice, shared.processor_kwargs, shared.sampling]
         fields = {key: value for key, value in row.fields.items() if key != "metadata"}

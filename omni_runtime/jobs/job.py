@@ -25,6 +25,8 @@ from .results import SUFFIXES, Record, Results
 from .rows import Row
 from .survey import Plan, Survey
 
+_Start = Callable[[], AbstractContextManager[Omni]]
+
 
 @dataclass(frozen=True)
 class _Answer:
@@ -41,12 +43,7 @@ class Job:
     outputs: list[str]
     """For the rows that name none."""
 
-    def run(
-        self,
-        start_engine: Callable[[], AbstractContextManager[Omni]],
-        max_in_flight: int,
-        redo_changed: bool,
-    ) -> int:
+    def run(self, start_engine: _Start, max_in_flight: int, redo_changed: bool) -> int:
         """Returns how many rows failed."""
         survey = Survey(self.requests, self.fingerprints, self.results, self.outputs)
         plan, counts = survey.plan(redo_changed), Counter[bool]()

@@ -16,6 +16,7 @@ from .results import holds_results
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".jl", ".json")
 _DOCUMENT_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".rtf", ".docx")
+_NOT_JSON = "it is not valid JSON"
 _INVISIBLE = " \t\ufeff\u200b\u200c\u200d\u2060"
 _SUFFIXES = {
     "image": "jpg jpeg jfif png webp gif tif tiff bmp heic heif avif",
@@ -68,13 +69,10 @@ def _is_json_lines(path: Path, first_lines: list[str]) -> bool:
 def _json_row(row: Row, line: str) -> Row:
     try:
         fields = json.loads(line, object_pairs_hook=_without_duplicates)
+    except json.JSONDecodeError as error:
+        return Row(None, row.place, {}, f"{_NOT_JSON}: {error.msg} at column {error.colno}")
     except (ValueError, RecursionError) as error:
-        cause = (
-            f"{error.msg} at column {error.colno}"
-            if isinstance(error, json.JSONDecodeError)
-            else error
-        )
-        return Row(None, row.place, {}, f"it is not valid JSON: {cause}")
+        return Row(None, row.place, {}, f"{_NOT_JSON}: {error}")
     if isinstance(fields, str):
         return Row(row.id, row.place, {"text": fields})
     if not isinstance(fields, dict):

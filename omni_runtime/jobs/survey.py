@@ -2,12 +2,12 @@
 
 import json
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
@@ -17,12 +17,11 @@ from .contents import PARALLEL_READS
 from .cuts import why_cut
 from .fingerprints import Fingerprints
 from .names import Stems
-from .requests import Request, Requests
+from .requests import Requests
 from .results import SUFFIXES, Record, Results, files_of
 from .rows import Row
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
+_Compared = tuple[Row, ParsedPrompt | None, str | None, bool]
 
 
 @dataclass
@@ -63,10 +62,8 @@ class Survey:
         if source.resolve() == self._results.log.resolve():
             raise InputError("--input cannot be the job's own results")
         self._read_results()
-        compared = _in_parallel(self._compare, self._requests)
-        for row, parsed, change, is_readable in tqdm(
-            compared, "Checking", unit="row", delay=3, leave=False, disable=None
-        ):
+        rows = tqdm(self._compared(), "Checking", unit="row", delay=3, leave=False, disable=None)
+        for row, parsed, change, is_readable in rows:
             plan.total += 1
             if row.id is None:
                 continue
@@ -91,9 +88,8 @@ class Survey:
         named: set[str] = set()
         for record in self._results.succeeded():
             files, labels = files_of(record), _labels(record.get("source"), record.get("metadata"))
-            self._stored[record["id"]] = _Stored(
-                str(record["fingerprint"]), labels, files, why_cut(record)
-            )
+            fingerprint = str(record["fingerprint"])
+            self._stored[record["id"]] = _Stored(fingerprint, labels, files, why_cut(record))
             named.update(files)
             for name in files:
                 self._plan.stems.keep(record["id"], Path(name).stem)
@@ -101,10 +97,20 @@ class Survey:
             if name not in named and self._folder.holds(name, sha256):
                 self._plan.set_aside[name] = "an unfinished job left it"
 
-    def _compare(
-        self, entry: tuple[Row, Request | None]
-    ) -> tuple[Row, ParsedPrompt | None, str | None, bool]:
-        row, parsed = entry[0], entry[1][0] if entry[1] else None
+    def _compared(self) -> Iterator[_Compared]:
+        """In parallel, in order, and lazily, which `Executor.map` is not."""
+        pending: deque[Future[_Compared]] = deque()
+        pool = ThreadPoolExecutor(PARALLEL_READS)
+        try:
+            for row, request in self._requests:
+                pending.append(pool.submit(self._compare, row, request[0] if request else None))
+                if len(pending) == PARALLEL_READS:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+        finally:
+            pool.shutdown(wait=False)  # After an error or Ctrl-C, downloads may be under way.
+
+    def _compare(self, row: Row, parsed: ParsedPrompt | None) -> _Compared:
         if row.id is None or row.id not in self._stored:
             return row, parsed, None, True
         fingerprint = self._stored[row.id].fingerprint
@@ -166,17 +172,3 @@ class Survey:
 
 def _labels(source: object, metadata: object) -> int:
     return hash(json.dumps([source, metadata]))
-
-
-def _in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """In order, and lazily, which `Executor.map` is not."""
-    pending: deque[Future[_Result]] = deque()
-    pool = ThreadPoolExecutor(PARALLEL_READS)
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) == PARALLEL_READS:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-    finally:
-        pool.shutdown(wait=False)  # After an error or Ctrl-C, downloads may be under way.

@@ -66,11 +66,9 @@ def read_audio(source: Any, settings: AudioReading, meter: Meter | None = None) 
 
 def is_audio_pair(source: object) -> bool:
     """`(samples, rate)`, or `(rate, samples)` as SciPy and Gradio give it."""
-    return (
-        isinstance(source, tuple | list)
-        and len(source) == 2
-        and isinstance(source[0], Real) != isinstance(source[1], Real)
-    )
+    if not isinstance(source, tuple | list) or len(source) != 2:
+        return False
+    return isinstance(source[0], Real) != isinstance(source[1], Real)
 
 
 def _check_rate(rate: float) -> None:

@@ -156,17 +156,15 @@ def _flattened(image: Image.Image, reduction: int) -> Image.Image:
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deeper pixels to white."""
-    if image.mode == "F" or image.mode.startswith("I"):
-        pixels = as_array(image, "an image")
-        # A 16-bit image may be so dark that it would fit 8 bits.
-        is_deep = image.mode.startswith("I;16") or (image.mode == "I" and pixels.max() > 255)
-        grey = _from_array((pixels >> 8 if is_deep else pixels)[:, :, None])
-        if (clear := image.info.get("transparency")) is not None:
-            return Image.fromarray(
-                np.where(pixels == clear, 255, np.asarray(grey)).astype(np.uint8)
-            )
-        return grey
-    return image
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    pixels = as_array(image, "an image")
+    # A 16-bit image may be so dark that it would fit 8 bits.
+    is_deep = image.mode.startswith("I;16") or (image.mode == "I" and pixels.max() > 255)
+    grey = _from_array((pixels >> 8 if is_deep else pixels)[:, :, None])
+    if (clear := image.info.get("transparency")) is not None:
+        return Image.fromarray(np.where(pixels == clear, 255, np.asarray(grey)).astype(np.uint8))
+    return grey
 
 
 def _channels_last(array: np.ndarray) -> np.ndarray:

@@ -43,6 +43,9 @@ class VideoReading(_Pictures):
     max_frames: PositiveInt = 1024
 
 
+KindReading = ImageReading | AudioReading | VideoReading
+
+
 class MediaReading(_Keys):
     image: ImageReading = ImageReading()
     audio: AudioReading = AudioReading()
@@ -59,9 +62,7 @@ class ItemLimits(_Keys):
     video: NonNegativeInt = 16
 
 
-def check_limit(
-    settings: ImageReading | AudioReading | VideoReading, unit: str, amount: float
-) -> None:
+def check_limit(settings: KindReading, unit: str, amount: float) -> None:
     limit = getattr(settings, f"max_{unit}")
     if amount > limit:
         kind = type(settings).__name__.removesuffix("Reading").lower()

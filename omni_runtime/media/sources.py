@@ -17,9 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..errors import InputError
-from .settings import AudioReading, ImageReading, VideoReading, check_limit
-
-_Settings = ImageReading | AudioReading | VideoReading
+from .settings import KindReading, check_limit
 
 _BLOCK_BYTES, _IN_MEMORY_BYTES = 2**20, 2**25
 _BASE64_SLICE, _URL_SAFE = 2**17, str.maketrans("-_", "+/")
@@ -39,7 +37,7 @@ def is_encoded(source: object) -> bool:
     return isinstance(source, kinds) or hasattr(source, "read")
 
 
-def fetch(source: Any, settings: _Settings) -> Any:
+def fetch(source: Any, settings: KindReading) -> Any:
     """The source in a form that can be opened again and again."""
     if not is_encoded(source) or isinstance(source, bytes | bytearray | _Fetched):
         return source
@@ -48,12 +46,12 @@ def fetch(source: Any, settings: _Settings) -> Any:
     return _Fetched(_checked(source, settings))
 
 
-def open_source(source: Any, settings: _Settings) -> AbstractContextManager[BinaryIO]:
+def open_source(source: Any, settings: KindReading) -> AbstractContextManager[BinaryIO]:
     """A seekable binary file with the source's bytes, which are some and not too many."""
     return nullcontext(source.file) if isinstance(source, _Fetched) else _checked(source, settings)
 
 
-def _checked(source: Any, settings: _Settings) -> BinaryIO:
+def _checked(source: Any, settings: KindReading) -> BinaryIO:
     file = _open(source, settings)
     try:
         if not (size := file.seek(0, io.SEEK_END)):
@@ -96,7 +94,7 @@ def failing_to(action: str) -> Iterator[None]:
         raise InputError(f"cannot {action}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _open(source: Any, settings: _Settings) -> BinaryIO:
+def _open(source: Any, settings: KindReading) -> BinaryIO:
     check_size = partial(check_limit, settings, "bytes")
     if hasattr(source, "read"):  # From its start, and left open: several prompts may hold it.
         with failing_to("read the file object"), _FILE_OBJECT_LOCK:
@@ -130,7 +128,7 @@ def _blocks_of(stream: Any) -> Iterator[bytes]:
         yield block
 
 
-def _spooled(blocks: Iterable[bytes], settings: _Settings) -> BinaryIO:
+def _spooled(blocks: Iterable[bytes], settings: KindReading) -> BinaryIO:
     """A copy, on disk if it is large."""
     copy: Any = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115 (it is returned)
     for block in blocks:

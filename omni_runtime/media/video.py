@@ -13,7 +13,7 @@ from .files.container import open_container, picture_track, sound_track
 from .files.frame_choice import FrameChoice
 from .files.losses import start_of
 from .files.picture_track import read_picture_track
-from .files.pillow_files import ANIMATED_FORMATS, open_image
+from .files.pillow_files import open_image
 from .files.sound_track import find_sound
 from .image import as_eight_bits, load_image
 from .meter import Meter
@@ -49,9 +49,8 @@ def load_video(
     if fps is not None and not fps > 0:
         raise InputError(f"fps must be above 0, not {fps}")
     settings = VideoReading(num_frames=num_frames, fps=fps, reduce_above_pixels=0)
-    return read_video(
-        source, settings, AudioReading(reduce_above_samples=0) if with_audio else None
-    )
+    sound = AudioReading(reduce_above_samples=0) if with_audio else None
+    return read_video(source, settings, sound)
 
 
 def read_video(
@@ -84,7 +83,7 @@ def read_video(
 def _decode(
     file: BinaryIO, settings: VideoReading, hearing: AudioReading | None, meter: Meter
 ) -> Video:
-    with open_image(file, settings, meter, ANIMATED_FORMATS) as image:
+    with open_image(file, settings, meter, only_animated=True) as image:
         if image is not None:
             return Video(*read_animation(image, FrameChoice(settings, meter)))
     if hearing is None or (sound := find_sound(file, hearing)) is None:

@@ -66,10 +66,8 @@ def write_timeline(path: Path, spans_by_process: dict[str, list[Span]]) -> None:
         for index, span in enumerate(spans):
             if span.request_id not in tracks:
                 tracks[span.request_id] = tid = pid * _MAX_SPANS + len(tracks)
-                label = {"name": span.request_id or "steps"}
-                events.append(
-                    {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": label}
-                )
+                label = {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid}
+                events.append(label | {"args": {"name": span.request_id or "steps"}})
             began = round(1e6 * (span.began - origin))
             ended = max(began, round(1e6 * (span.ended - origin)))
             event = {"name": span.name, "pid": pid, "tid": tracks[span.request_id], "ts": began}

@@ -164,13 +164,9 @@ def _add_profiling(app: FastAPI, service: Service) -> None:
 def _add_playground(app: FastAPI) -> None:
     files = {path.name: path for path in _PLAYGROUND.iterdir() if path.suffix in _PAGE_TYPES}
 
-    @app.get("/playground/{name}")
-    async def asset(name: str) -> Response:
-        if name not in files:
-            raise HTTPException(404)
-        media_type = _PAGE_TYPES[files[name].suffix]
-        return FileResponse(files[name], headers=_PAGE_HEADERS, media_type=media_type)
-
     @app.get("/")
-    async def page() -> Response:
-        return await asset("index.html")
+    @app.get("/playground/{name}")
+    async def asset(request: Request) -> Response:
+        if (path := files.get(request.path_params.get("name", "index.html"))) is None:
+            raise HTTPException(404)
+        return FileResponse(path, headers=_PAGE_HEADERS, media_type=_PAGE_TYPES[path.suffix])

@@ -26,10 +26,12 @@ class Guard:
         try:
             if scope["type"] == "http":
                 headers = Headers(scope=scope)
-                self._check_host(headers)
+                if self._checks_host:
+                    self._check_host(headers)
                 self._check_origin(scope["method"], headers)
                 # Callers are told apart by their key, or else by their address.
-                scope["caller"] = self._checked_key(scope["path"], headers) or _address(scope)
+                address = scope["client"][0] if scope.get("client") else ""
+                scope["caller"] = self._checked_key(scope["path"], headers) or address
         except ApiError as error:
             await error.response()(scope, receive, send)
         else:
@@ -37,16 +39,11 @@ class Guard:
 
     def _check_host(self, headers: Headers) -> None:
         """A stranger's page can point its own domain at 127.0.0.1, and then read the answers."""
-        if not self._checks_host:
-            return
         name = _host_name(f"//{headers.get('host', 'localhost')}")
         if name not in self._host_names and not name.endswith(".localhost") and not _is_ip(name):
-            raise ApiError(
-                f"a server on loopback with no key does not answer to the name '{name}'; "
-                "start it with --api-key, or name this origin in --allowed-origins",
-                status=403,
-                code="host_not_allowed",
-            )
+            problem = f"a server on loopback with no key does not answer to the name '{name}'"
+            advice = "start it with --api-key, or name this origin in --allowed-origins"
+            raise ApiError(f"{problem}; {advice}", status=403, code="host_not_allowed")
 
     def _check_origin(self, method: str, headers: Headers) -> None:
         """Any page may post to any address, with no question asked first."""
@@ -58,11 +55,8 @@ class Guard:
         else:
             is_own = origin is None or origin.partition("://")[2] == headers.get("host")
         if not is_own:
-            raise ApiError(
-                f"a page from '{origin}' may not call this server; see --allowed-origins",
-                status=403,
-                code="origin_not_allowed",
-            )
+            problem = f"a page from '{origin}' may not call this server; see --allowed-origins"
+            raise ApiError(problem, status=403, code="origin_not_allowed")
 
     def _checked_key(self, path: str, headers: Headers) -> str | None:
         if not self._keys or path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER):
@@ -71,16 +65,9 @@ class Guard:
         given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if not any(hmac.compare_digest(given, key) for key in self._keys):
             problem = "the API key is wrong" if given else "this server needs an API key"
-            raise ApiError(
-                f"{problem}; send it as 'Authorization: Bearer KEY'",
-                status=401,
-                code="invalid_api_key",
-            )
+            advice = "send it as 'Authorization: Bearer KEY'"
+            raise ApiError(f"{problem}; {advice}", status=401, code="invalid_api_key")
         return token.strip()
-
-
-def _address(scope: Scope) -> str:
-    return scope["client"][0] if scope.get("client") else ""
 
 
 def _host_name(url: str) -> str:

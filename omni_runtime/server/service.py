@@ -73,12 +73,8 @@ class Service:
             uploading = sum(other.is_uploading for other in self.in_flight.values())
             taken -= min(uploading, self._max_requests)
         if taken >= self._max_requests:
-            raise ApiError(
-                f"the server is at its limit of {self._max_requests} requests (max_requests); "
-                "try again shortly",
-                status=429,
-                code="too_many_requests",
-            )
+            problem = f"the server is at its limit of {self._max_requests} requests (max_requests)"
+            raise ApiError(f"{problem}; try again shortly", status=429, code="too_many_requests")
         task = asyncio.create_task(work())
         self.in_flight[task] = exchange
         task.add_done_callback(self.in_flight.pop)
@@ -103,12 +99,9 @@ class Service:
 
     def require_output(self, kind: str, param: str | None = None) -> None:
         if kind not in self.output_types:
-            raise ApiError(
-                f"this server makes no {kind}: it was started for "
-                f"{' and '.join(self.output_types)} only",
-                param,
-                code="unsupported_by_pipeline",
-            )
+            made = " and ".join(self.output_types)
+            problem = f"this server makes no {kind}: it was started for {made} only"
+            raise ApiError(problem, param, code="unsupported_by_pipeline")
 
     def require_task(self, task: str) -> None:
         if task not in self.omni.tasks:

@@ -1,26 +1,23 @@
 """Gathers messages, so that each destination gets one call."""
 
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from .messages import Address, Message, Numbered, Open
 
 
+@dataclass
 class Outbox:
     """`on_unsendable` gets an `Open` or a chunk that cannot be sent. Any other message that fails
     counts as lost, which a `Check` repairs.
     """
 
-    def __init__(
-        self,
-        send: Callable[[Address, list[Message]], None],
-        on_unsendable: Callable[[Open | Numbered, Exception], None],
-    ) -> None:
-        self._send, self._on_unsendable = send, on_unsendable
-        self._queued: defaultdict[Address, list[Message]] = defaultdict(list)
+    send: Callable[[Address, list[Message]], None]
+    on_unsendable: Callable[[Open | Numbered, Exception], None]
+    _queued: dict[Address, list[Message]] = field(default_factory=dict)
 
     def put(self, address: Address, message: Message) -> None:
-        self._queued[address].append(message)
+        self._queued.setdefault(address, []).append(message)
 
     def flush(self) -> None:
         """The stages come before the caller, as speech waits on them."""
@@ -30,10 +27,10 @@ class Outbox:
 
     def _send_or_blame(self, address: Address, messages: list[Message]) -> None:
         try:
-            self._send(address, messages)
+            self.send(address, messages)
         except Exception as error:
             if len(messages) > 1:  # Find the one at fault, and spare the others.
                 for message in messages:
                     self._send_or_blame(address, [message])
             elif isinstance(messages[0], Open | Numbered):
-                self._on_unsendable(messages[0], error)
+                self.on_unsendable(messages[0], error)

@@ -39,10 +39,9 @@ _QUESTIONS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--num-prompts", type=positive_int, help="default: 16, or the concurrency if that is more"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("--num-prompts", type=positive_int, help="default: 16, or the concurrency if that is more")
+    add(
         "--output-tokens",
         type=positive_int,
         nargs=2,
@@ -50,19 +49,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("SHORTEST", "LONGEST"),
         help="reply lengths are spread evenly over this range (default: 32 128)",
     )
-    parser.add_argument(
+    add(
         "--concurrency",
         type=positive_int,
         nargs="+",
         metavar="N",
         help="requests in flight; several values make a sweep (default: all at once)",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
-    parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw latency against throughput, as SVG"
-    )
-    parser.add_argument("--url", help="measure this running server, such as http://127.0.0.1:8000")
-    parser.add_argument("--api-key", help=f"that server's key (default: ${API_KEY_VARIABLE})")
+    add("--json", type=Path, metavar="FILE", help="also write every figure here")
+    add("--plot", type=Path, metavar="FILE", help="draw latency against throughput, as SVG")
+    add("--url", help="measure this running server, such as http://127.0.0.1:8000")
+    add("--api-key", help=f"that server's key (default: ${API_KEY_VARIABLE})")
     add_engine_flags(parser)
 
 
@@ -101,9 +98,8 @@ def _check(args: argparse.Namespace) -> None:
     add_engine_flags(engine_flags)
     for key, default in vars(engine_flags.parse_args([])).items():
         if key not in ("model", "output_modalities") and getattr(args, key) != default:
-            raise ConfigError(
-                f"--{key.replace('_', '-')} has no effect with --url; give it to the server"
-            )
+            flag = f"--{key.replace('_', '-')}"
+            raise ConfigError(f"{flag} has no effect with --url; give it to the server")
 
 
 @contextmanager
@@ -129,29 +125,22 @@ def _run_level(stream: Stream, level: int | None, args: argparse.Namespace) -> d
     requests = [(_QUESTIONS[i % len(_QUESTIONS)], length) for i, length in enumerate(lengths)]
     concurrency = min(level or count, count)
     records, wall_s, memory = measure(stream, requests, concurrency, with_memory=not args.url)
-    return summarise(records, wall_s) | {
-        "concurrency": concurrency,
-        "peak_memory_bytes": memory,
-        "requests": [
-            {"prompt": prompt, **asdict(record)}
-            for (prompt, _), record in zip(requests, records, strict=True)
-        ],
-    }
+    pairs = zip(requests, records, strict=True)
+    each = [{"prompt": prompt, **asdict(record)} for (prompt, _), record in pairs]
+    about = {"concurrency": concurrency, "peak_memory_bytes": memory, "requests": each}
+    return summarise(records, wall_s) | about
 
 
 def summarise(records: list[StreamRecord], wall_s: float) -> dict[str, Any]:
     gaps = [gap for record in records for gap in record.gaps_s]
+    playback = {"count": len(gaps), "total_s": sum(gaps), "max_s": max(gaps, default=0.0)}
     return {
         "num_requests": len(records),
         "wall_s": wall_s,
         "first_text_s": _spread([record.first_text_s for record in records]),
         "first_audio_s": _spread([record.first_audio_s for record in records]),
         "real_time_factor": _spread([r.total_s / r.audio_s for r in records if r.audio_s]),
-        "playback_gaps": {
-            "count": len(gaps),
-            "total_s": sum(gaps),
-            "max_s": max(gaps, default=0.0),
-        },
+        "playback_gaps": playback,
         "tokens_per_s": sum(record.tokens for record in records) / wall_s,
         "audio_s_per_s": sum(record.audio_s for record in records) / wall_s,
     }

@@ -3,7 +3,7 @@
 import functools
 import re
 import struct
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, BinaryIO
@@ -27,10 +27,7 @@ _size_check: ContextVar[Callable[[int], None] | None] = ContextVar("size_check",
 
 @contextmanager
 def open_image(
-    file: BinaryIO,
-    settings: ImageReading | VideoReading,
-    meter: Meter,
-    formats: Collection[str] | None = None,
+    file: BinaryIO, settings: ImageReading | VideoReading, meter: Meter, only_animated: bool = False
 ) -> Iterator[Any]:
     """From the header alone; None if it is no image.
 
@@ -45,7 +42,7 @@ def open_image(
 
     token = _size_check.set(check_size)
     try:
-        if (image := _open(file, formats)) is not None:
+        if (image := _open(file, only_animated)) is not None:
             stated = image.width * image.height
             check_limit(settings, "pixels", stated)
         yield image
@@ -61,13 +58,13 @@ def damaged(error: Exception) -> InputError:
     return InputError(f"cannot decode the image; it is cut off or damaged: {error}")
 
 
-def _open(file: BinaryIO, formats: Collection[str] | None) -> Any:
+def _open(file: BinaryIO, only_animated: bool) -> Any:
     prefix = read_at(file, 0, 16)
-    if prefix[4:8] == b"ftyp" and formats is None:
+    if prefix[4:8] == b"ftyp" and not only_animated:
         _check_heif_names(file)
     for name in _format_names():
         factory, accepts = Image.OPEN[name]
-        if formats is not None and name not in formats:
+        if only_animated and name not in ANIMATED_FORMATS:
             continue
         # With these, a format says that the file is not of its kind.
         with suppress(SyntaxError, IndexError, TypeError, struct.error):

@@ -12,18 +12,8 @@ import numpy as np
 
 from ...errors import InputError
 from ..settings import AudioReading, check_limit
+from . import losses
 from .container import open_container, sound_track
-from .losses import (
-    MP4,
-    Dropouts,
-    check_stated_size,
-    packets_of,
-    read_at,
-    samples_end,
-    start_of,
-    stated_seconds,
-    whole_packets,
-)
 
 BLOCK_SAMPLES = 2**16
 _JITTER_S, _LONGEST_BROADCAST_GAP_S, _AMR_FRAME_S = 0.1, 10, 0.02
@@ -59,20 +49,22 @@ def find_sound(file: BinaryIO, settings: AudioReading) -> Sound | None:
                 raise InputError("cannot decode the audio: it is empty, or its codec is unknown")
             form = form or (track.codec_context.sample_rate, track.layout)
             seconds += _seconds(container, track, settings)
-            is_padded = container.format.name == MP4 and track.frames >= len(track.index_entries)
+            is_padded = container.format.name == losses.MP4 and track.frames >= len(
+                track.index_entries
+            )
     assert form is not None
     read_blocks = partial(_blocks, file, parts, *form)
     return Sound(form[0], form[1].nb_channels, seconds, read_blocks, is_padded)
 
 
 def _seconds(container: Any, track: Any, settings: AudioReading) -> float:
-    stated, tick = stated_seconds(container), float(track.time_base)
+    stated, tick = losses.stated_seconds(container), float(track.time_base)
     check_limit(settings, "seconds", stated)
     if stated and track.duration:
         return min(stated, track.duration * tick)
     # A live recording states no length, or that of its first part. Its packets tell.
     seconds, previous = 0.0, track.start_time
-    for packet in packets_of(container, track):
+    for packet in losses.packets_of(container, track):
         if packet.pts is not None:
             step = 0 if previous is None else (packet.pts - previous) * tick
             seconds, previous = seconds + (0 if _is_splice(container, step) else step), packet.pts
@@ -87,8 +79,8 @@ def _is_splice(container: Any, gap: float) -> bool:
 
 def sound_beyond_ffmpeg(file: BinaryIO) -> Sound | None:
     """It takes a big-endian WAV's samples as little-endian, and refuses an AIFF with no length."""
-    head = read_at(file, 0, 4)
-    if head != b"RIFX" and (head != b"FORM" or samples_end(file) is not None):
+    head = losses.read_at(file, 0, 4)
+    if head != b"RIFX" and (head != b"FORM" or losses.samples_end(file) is not None):
         return None
     import soundfile
 
@@ -104,7 +96,7 @@ def sound_beyond_ffmpeg(file: BinaryIO) -> Sound | None:
             while len(block := sound.read(BLOCK_SAMPLES, "float32", always_2d=True)):
                 yield block.T
 
-    check_stated_size(file)
+    losses.check_stated_size(file)
     with opened() as sound:
         return Sound(sound.samplerate, sound.channels, sound.frames / sound.samplerate, read_blocks)
 
@@ -112,8 +104,8 @@ def sound_beyond_ffmpeg(file: BinaryIO) -> Sound | None:
 def _chained_parts(file: BinaryIO) -> list[tuple[int, int]]:
     """An Ogg may be several files in a row. FFmpeg stops where their rate or channels change."""
     starts, size, previous = [0], file.seek(0, io.SEEK_END), 0
-    for at in range(0, size, _SCAN_BYTES) if read_at(file, 0, 4) == b"OggS" else ():
-        for page in _FIRST_OGG_PAGE.finditer(read_at(file, at, _SCAN_BYTES + 13)):
+    for at in range(0, size, _SCAN_BYTES) if losses.read_at(file, 0, 4) == b"OggS" else ():
+        for page in _FIRST_OGG_PAGE.finditer(losses.read_at(file, at, _SCAN_BYTES + 13)):
             if at + page.start() - previous > 256:  # Else it opens another track of the same part.
                 starts.append(at + page.start())
             previous = at + page.start()
@@ -164,9 +156,9 @@ def _decoded(track: Any, packet: Any) -> list[Any] | None:
 
 def _timed_frames(container: Any, track: Any, file: BinaryIO) -> Iterator[Any]:
     """Frames, and a number of seconds for each silence between them."""
-    codec, tick, start = track.codec_context, float(track.time_base), start_of(track)
-    dropouts, clock, is_after_loss = Dropouts(), None, False
-    for packet in itertools.chain(whole_packets(container, track, file), [None]):
+    codec, tick, start = track.codec_context, float(track.time_base), losses.start_of(track)
+    dropouts, clock, is_after_loss = losses.Dropouts(), None, False
+    for packet in itertools.chain(losses.whole_packets(container, track, file), [None]):
         if codec.name.startswith("amr"):
             # FFmpeg has no decoder for the frames that stand for silence.
             for piece in codec.parse(None if packet is None else bytes(packet)):
@@ -192,10 +184,10 @@ def _timed_frames(container: Any, track: Any, file: BinaryIO) -> Iterator[Any]:
 
 def _bare_frames(container: Any, track: Any, file: BinaryIO) -> Iterator[Any]:
     """As `_timed_frames`. A dropout lasts as long as the bytes that it spoilt would have."""
-    dropouts, is_after_loss = Dropouts(), False
+    dropouts, is_after_loss = losses.Dropouts(), False
     clock = heard_seconds = 0.0
     heard_bytes = good_end = tag_end = unseen = 0
-    for packet in itertools.chain(whole_packets(container, track, file), [None]):
+    for packet in itertools.chain(losses.whole_packets(container, track, file), [None]):
         if not (frames := _decoded(track, packet)):
             is_after_loss |= frames is None
             continue
@@ -203,7 +195,7 @@ def _bare_frames(container: Any, track: Any, file: BinaryIO) -> Iterator[Any]:
         if packet is not None and packet.pos is not None:
             if is_after_loss and heard_bytes:
                 # A packet's position leaves out what FFmpeg passed over in raw AAC.
-                ahead = read_at(file, good_end, _SCAN_BYTES)
+                ahead = losses.read_at(file, good_end, _SCAN_BYTES)
                 if (found := ahead.find(bytes(packet))) >= 0:
                     unseen, ahead = good_end + found - packet.pos, ahead[:found]
                 if tag := _ID3_TAG.search(ahead):

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from fractions import Fraction
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import av
 import numpy as np
@@ -15,15 +15,8 @@ from ..transport.encoding import off_loop_if_large, to_base64
 from ..transport.spool import Spool
 
 AudioFormat = Literal["wav", "mp3", "flac", "opus", "aac", "pcm", "pcm16"]
-MEDIA_TYPES = {
-    "wav": "audio/wav",
-    "mp3": "audio/mpeg",
-    "flac": "audio/flac",
-    "opus": "audio/ogg",
-    "aac": "audio/aac",
-    "pcm": "audio/pcm",
-    "pcm16": "audio/pcm",
-}
+MEDIA_TYPES = {name: f"audio/{name}" for name in get_args(AudioFormat)}
+MEDIA_TYPES |= {"mp3": "audio/mpeg", "opus": "audio/ogg", "pcm16": "audio/pcm"}
 
 # The container, its options, the codec and its bit rate. Ogg would hold back a second at a time.
 _COMPRESSED: dict[str, tuple[str, dict[str, str], str, int]] = {
@@ -33,6 +26,7 @@ _COMPRESSED: dict[str, tuple[str, dict[str, str], str, int]] = {
     "aac": ("adts", {}, "aac", 64_000),
 }
 _UNKNOWN_SIZE = 2**32 - 1
+_TICK = Fraction(1, SAMPLE_RATE)
 _NO_SAMPLES = np.zeros(0, np.float32)
 
 
@@ -109,10 +103,8 @@ class _Compressor:
     def __init__(self, file: Any, audio_format: str) -> None:
         container, options, codec, bit_rate = _COMPRESSED[audio_format]
         self._file: Any = av.open(file, "w", container, options | {"flush_packets": "1"})
-        self._track: Any = self._file.add_stream(
-            codec, SAMPLE_RATE, layout="mono", bit_rate=bit_rate
-        )
-        self._position = 0
+        track: Any = self._file.add_stream(codec, SAMPLE_RATE, layout="mono", bit_rate=bit_rate)
+        self._track, self._position = track, 0
 
     def write(self, pcm: bytes) -> None:
         if pcm:
@@ -133,16 +125,11 @@ class Tempo:
     def __init__(self, speed: float) -> None:
         self._graph = graph = av.filter.Graph()
         factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2  # The filter's best range.
-        graph.link_nodes(
-            graph.add_abuffer(
-                sample_rate=SAMPLE_RATE,
-                format="flt",
-                layout="mono",
-                time_base=Fraction(1, SAMPLE_RATE),
-            ),
-            *(graph.add("atempo", str(factor)) for factor in factors),
-            graph.add("abuffersink"),
-        ).configure()
+        source = graph.add_abuffer(
+            sample_rate=SAMPLE_RATE, format="flt", layout="mono", time_base=_TICK
+        )
+        filters = [graph.add("atempo", str(factor)) for factor in factors]
+        graph.link_nodes(source, *filters, graph.add("abuffersink")).configure()
         self._position = 0
 
     def change(self, samples: np.ndarray, last: bool) -> np.ndarray:
@@ -161,7 +148,7 @@ class Tempo:
 
 def _frame(samples: np.ndarray, sample_format: str, position: int) -> av.AudioFrame:
     frame = av.AudioFrame.from_ndarray(samples[None], sample_format, "mono")
-    frame.sample_rate, frame.time_base, frame.pts = SAMPLE_RATE, Fraction(1, SAMPLE_RATE), position
+    frame.sample_rate, frame.time_base, frame.pts = SAMPLE_RATE, _TICK, position
     return frame
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field, create_model
 
 from ...errors import suggest
 from ...request.sampling_params import SamplingParams
@@ -13,11 +13,17 @@ from .fields import PromptFields, Voice, check_small, sampling_params
 
 _TEMPLATE_KEYS = {"use_tts_template": "use_tts", "enable_thinking": "enable_thinking"}
 _MAX_STAGES = 64
+# These go to the first stage as they are, and `SamplingParams` checks them.
+_SAMPLING_KEYS = (
+    "max_tokens temperature top_p seed stop presence_penalty frequency_penalty logit_bias top_k "
+    "min_p min_tokens repetition_penalty ignore_eos stop_token_ids allowed_token_ids bad_words "
+    "skip_special_tokens include_stop_str_in_output"
+)
+_UNCHECKED: dict[str, Any] = dict.fromkeys(_SAMPLING_KEYS.split(), (Any, None))
+_SamplingFields: Any = create_model("_SamplingFields", **_UNCHECKED)
 
 
-class AudioOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class AudioOptions(BaseModel, extra="forbid"):
     voice: Voice | None = None
     format: AudioFormat | None = None
     ref_audio: str | None = None
@@ -27,7 +33,7 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class ChatRequest(PromptFields):
+class ChatRequest(PromptFields, _SamplingFields):
     ignored: ClassVar = frozenset(
         {"metadata", "store", "service_tier", "prediction"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
@@ -35,15 +41,12 @@ class ChatRequest(PromptFields):
     )
     lacking: ClassVar = {
         "n": (1,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
+        **dict.fromkeys(("tools", "functions"), ([],)),
+        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
         "response_format": ({"type": "text"},),
         "reasoning_effort": ("none",),
         "verbosity": ("medium",),
-        "moderation": (),
-        "web_search_options": (),
+        **dict.fromkeys(("moderation", "web_search_options"), ()),
     }
 
     messages: list[Any] = Field(min_length=1)
@@ -60,29 +63,8 @@ class ChatRequest(PromptFields):
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
 
-    # These go to the first stage as they are, and `SamplingParams` checks them.
-    max_tokens: Any = None
-    temperature: Any = None
-    top_p: Any = None
-    seed: Any = None
-    stop: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    logit_bias: Any = None
-    top_k: Any = None
-    min_p: Any = None
-    min_tokens: Any = None
-    repetition_penalty: Any = None
-    ignore_eos: Any = None
-    stop_token_ids: Any = None
-    allowed_token_ids: Any = None
-    bad_words: Any = None
-    skip_special_tokens: Any = None
-    include_stop_str_in_output: Any = None
-
     def sampling(self) -> list[SamplingParams]:
-        shared = (self.model_fields_set & SamplingParams.model_fields.keys()) - {"logprobs"}
-        first = {key: getattr(self, key) for key in shared}
+        first = {key: getattr(self, key) for key in self.model_fields_set & _UNCHECKED.keys()}
         if self.max_completion_tokens is not None:
             first["max_tokens"] = self.max_completion_tokens
         if self.logprobs:

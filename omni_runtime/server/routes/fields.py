@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from ...errors import InputError, first_problem, suggest
 from ...request.sampling_params import SamplingParams
@@ -21,10 +21,8 @@ _SLICE_BYTES = 2**20
 _MAX_LIST_SIZE = 4096  # These lists are gone through at each step, which all requests share.
 
 
-class Fields(BaseModel):
+class Fields(BaseModel, extra="forbid", allow_inf_nan=False):
     """A null counts as not given."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     ignored: ClassVar[frozenset[str]] = frozenset()
     """They would not change the result."""
@@ -117,13 +115,9 @@ def sampling_params(values: Mapping[str, Any]) -> SamplingParams:
     if params.prompt_logprobs is not None:
         raise unsupported("prompt_logprobs")
     check_small("extra_args", params.extra_args)
-    sizes = {
-        "stop": sum(map(len, params.stop)),
-        "bad_words": sum(map(len, params.bad_words)),
-        "stop_token_ids": len(params.stop_token_ids),
-        "allowed_token_ids": len(params.allowed_token_ids or ()),
-        "logit_bias": len(params.logit_bias or ()),
-    }
+    sizes = {key: sum(map(len, getattr(params, key))) for key in ("stop", "bad_words")}
+    for key in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        sizes[key] = len(getattr(params, key) or ())
     for key, size in sizes.items():
         if size > _MAX_LIST_SIZE:
             raise ApiError(f"'{key}' may hold {_MAX_LIST_SIZE:,} characters or ids in all", key)

@@ -17,7 +17,7 @@ from .spool import Spool
 CLIENT_LEFT = 499
 
 # An upload holds one of the server's places, so it may not crawl for ever.
-_BODY_GRACE_S, _SLOWEST_BODY_BYTES_PER_S = 30, 10_000
+_GRACE_S, _SLOWEST_BYTES_PER_S = 30, 10_000
 
 
 class Exchange:
@@ -47,16 +47,13 @@ class Exchange:
         return body
 
     async def reply(
-        self,
-        pieces: Iterable[bytes],
-        media_type: str = JSON,
-        headers: Mapping[str, str] | None = None,
+        self, pieces: Iterable[bytes], media_type: str = JSON, headers: Mapping[str, str] = {}
     ) -> None:
         with closing(Spool()) as whole:
             for piece in pieces:
                 whole.append(piece)
                 await asyncio.sleep(0)  # Live streams share the loop.
-            await self._start(media_type, {"content-length": str(len(whole)), **(headers or {})})
+            await self._start(media_type, {"content-length": str(len(whole)), **headers})
             piece = whole.take()
             while whole:
                 await self.write(piece)
@@ -86,9 +83,7 @@ async def read_body(headers: Headers, receive: Receive, share: Share) -> bytes:
     share.check_size(int(headers.get("content-length", 0)))
     late = partial(ApiError, "the body took too long to arrive", status=408)
     with io.BytesIO() as body:
-        async with share.arriving(
-            lambda: _BODY_GRACE_S + share.size / _SLOWEST_BODY_BYTES_PER_S, late
-        ):
+        async with share.arriving(lambda: _GRACE_S + share.size / _SLOWEST_BYTES_PER_S, late):
             while (message := await receive())["type"] == "http.request":
                 await share.take(len(piece := message.get("body", b"")))
                 body.write(piece)

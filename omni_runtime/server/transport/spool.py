@@ -28,12 +28,8 @@ class Spool:
         if self._end + len(data) > _OWN_BYTES:
             _large.add(self)
             if sum(spool._end for spool in _large) + len(data) > _SHARED_BYTES:
-                raise ApiError(
-                    f"whole replies fill the server's {_SHARED_BYTES:,} bytes for them; "
-                    "ask for a stream, or try again",
-                    status=503,
-                    code="no_room",
-                )
+                problem = f"whole replies fill the server's {_SHARED_BYTES:,} bytes for them"
+                raise ApiError(f"{problem}; ask for a stream, or try again", None, 503, "no_room")
         self.file.seek(self._end)
         self._end += self.file.write(data)
 
