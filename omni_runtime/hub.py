@@ -132,9 +132,8 @@ class Repository:
         try:
             own = repo_folder_name(repo_id=self.name, repo_type="model")
         except ValueError:
-            raise ConfigError(
-                f"'{self.name}' is not a folder, nor a hub id such as 'owner/name'"
-            ) from None
+            problem = f"'{self.name}' is not a folder, nor a hub id such as 'owner/name'"
+            raise ConfigError(problem) from None
         return Path(constants.HF_HUB_CACHE).expanduser().absolute() / own / "snapshots"
 
     @property

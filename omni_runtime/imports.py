@@ -19,9 +19,8 @@ def import_class(class_path: str, base: type, folder: Path | None = None) -> Any
     try:
         module = importlib.import_module(module_name)
     except Exception as error:  # Importing runs the user's own code.
-        raise ConfigError(
-            f"cannot import '{module_name}': {type(error).__name__}: {error}"
-        ) from error
+        cause = f"{type(error).__name__}: {error}"
+        raise ConfigError(f"cannot import '{module_name}': {cause}") from error
     classes: dict[str, Any] = {
         name: value
         for name, value in vars(module).items()

@@ -42,11 +42,10 @@ def _override(text: str) -> tuple[str, Any]:
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="hub id or folder (default: the deploy file's)")
-    parser.add_argument(
-        "--revision", help="the model's branch, tag or commit (default: main, as it is cached)"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("--model", help="hub id or folder (default: the deploy file's)")
+    add("--revision", help="the model's branch, tag or commit (default: main, as it is cached)")
+    add(
         "--set",
         type=_override,
         action="append",

@@ -72,15 +72,14 @@ class Fingerprints:
 def _sizes_and_ends(parsed: ParsedPrompt) -> str | None:
     """None if a file is not there."""
     digest = hashlib.sha256()
-    for path in parsed.prompt.media_items():
-        if isinstance(path, Path):
-            try:
-                if not path.is_file():
-                    return None
-                with path.open("rb") as file:
-                    digest.update(file.read(_END_BYTES))
-                    file.seek(max(0, (size := file.seek(0, os.SEEK_END)) - _END_BYTES))
-                    digest.update(file.read() + str(size).encode())
-            except (OSError, ValueError):
+    for path in (item for item in parsed.prompt.media_items() if isinstance(item, Path)):
+        try:
+            if not path.is_file():
                 return None
+            with path.open("rb") as file:
+                digest.update(file.read(_END_BYTES))
+                file.seek(max(0, (size := file.seek(0, os.SEEK_END)) - _END_BYTES))
+                digest.update(file.read() + str(size).encode())
+        except (OSError, ValueError):
+            return None
     return digest.hexdigest()[:16]

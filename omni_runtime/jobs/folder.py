@@ -110,10 +110,9 @@ class OutputFolder:
     def tidy(self) -> None:
         """Forget the notes, and remove the drafts that were never put in place."""
         self._notes.unlink(missing_ok=True)
-        for work in (self._work, self.path / _WORK_WITHOUT_NOTES):
-            for path in list(work.glob("*")):
-                if _DRAFT_NAME.fullmatch(path.name):
-                    path.unlink()
+        for path in [*self._work.glob("*"), *(self.path / _WORK_WITHOUT_NOTES).glob("*")]:
+            if _DRAFT_NAME.fullmatch(path.name):
+                path.unlink()
         with suppress(OSError):
             (self.path / _WORK_WITHOUT_NOTES).rmdir()
 

@@ -32,10 +32,8 @@ def _folded(stem: str) -> str:
 
 
 def _safe_stem(row_id: str) -> str:
-    plain = "".join(
-        c if c in " ._-" or unicodedata.category(c)[0] in "LMN" else "_" for c in row_id
-    )
-    stem = re.sub(r"^[ .-]", "_", plain).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
+    kept = (c if c in " ._-" or unicodedata.category(c)[0] in "LMN" else "_" for c in row_id)
+    stem = re.sub(r"^[ .-]", "_", "".join(kept)).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
     return stem if stem == row_id else stem + _hash_suffix(row_id)
 
 
