@@ -6,7 +6,7 @@ import torch
 
 from ..errors import InputError, is_out_of_memory
 from ..stage import SamplingParams
-from .model.decoder import Decoder
+from .model.decoder import BaseDecoder
 from .reports import StepResult
 from .runner import ModelRunner
 from .sampling.sampler import LogitShaper, shape_logits
@@ -22,7 +22,7 @@ _CPU_KEPT_TOKENS = 8192  # A card's cache is allocated whole; a CPU's takes memo
 class Engine:
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: BaseDecoder,
         settings: EngineSettings,
         gpu_memory_utilization: float = 0.9,
         shaper: LogitShaper = shape_logits,

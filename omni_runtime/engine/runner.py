@@ -13,7 +13,7 @@ from .gpu.decode_graphs import DecodeGraphs
 from .gpu.flash_attention import FLASH_PAGE_SIZE, FlashAttention, find_kernel
 from .model.attention import Attention, PagedAttention
 from .model.cross_attention import plan_cross_attention
-from .model.decoder import Decoder
+from .model.decoder import BaseDecoder
 from .model.inputs import embed, positions_of
 from .reports import StepResult, report
 from .sampling.logprobs import top_logprobs
@@ -45,7 +45,7 @@ class ModelRunner:
     """
 
     def __init__(
-        self, decoder: Decoder, settings: EngineSettings, card_share: float, shaper: LogitShaper
+        self, decoder: BaseDecoder, settings: EngineSettings, card_share: float, shaper: LogitShaper
     ) -> None:
         self.decoder, self.shaper = decoder, shaper
         fast_paths.avoid_cudnn_attention(decoder.device)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ...errors import ConfigError
-from ..model.decoder import Decoder
+from ..model.decoder import BaseDecoder
 from ..settings import EngineSettings
 from .memory import spare_bytes
 
@@ -23,7 +23,7 @@ class KVCache:
 
 
 def allocate_cache(
-    decoder: Decoder, settings: EngineSettings, page_size: int, card_share: float
+    decoder: BaseDecoder, settings: EngineSettings, page_size: int, card_share: float
 ) -> KVCache:
     config, weight_bytes = decoder.config, decoder.weights.bytes_read
     context = min(settings.max_model_len or config.context_length, config.context_length)

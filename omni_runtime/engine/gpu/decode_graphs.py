@@ -14,7 +14,7 @@ from ..model.attention import (
     clear_new_pages,
     store_kv,
 )
-from ..model.decoder import Decoder
+from ..model.decoder import BaseDecoder
 from ..transfer import upload
 from . import fast_paths
 from .flash_attention import FlashAttention, Kernel
@@ -35,7 +35,7 @@ class DecodeGraphs:
 
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: BaseDecoder,
         cache: torch.Tensor,
         kernel: Kernel | None,
         max_requests: int,

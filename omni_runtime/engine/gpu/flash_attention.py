@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from ..batch import Slice
 from ..model.attention import PagedAttention, clear_new_pages, page_table, slots_of, store_kv
-from ..model.decoder import Decoder
+from ..model.decoder import BaseDecoder
 from ..transfer import upload
 from . import fast_paths
 
@@ -75,7 +75,7 @@ class FlashAttention:
         ).flatten(1)
 
 
-def find_kernel(decoder: Decoder, page_size: int | None) -> Kernel | None:
+def find_kernel(decoder: BaseDecoder, page_size: int | None) -> Kernel | None:
     """torch's kernel, if it can serve this decoder and gives what SDPA gives."""
     if not fast_paths.apply_to(decoder.device):
         return None
@@ -102,7 +102,7 @@ def _paged_kernel() -> Kernel | None:
     return varlen_attn if takes_pages else None
 
 
-def _compared(kernel: Kernel, decoder: Decoder, size: int) -> Kernel:
+def _compared(kernel: Kernel, decoder: BaseDecoder, size: int) -> Kernel:
     """On shuffled pages: a chunk across a page's edge, a prompt's start, and single tokens."""
     config, like = decoder.config, torch.empty(0, dtype=decoder.dtype, device=decoder.device)
     spans = [(size - 9, size + 12, [4, 1]), (0, 7, [3]), (size + 5, size + 6, [5, 0]), (2, 3, [2])]

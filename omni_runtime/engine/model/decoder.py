@@ -1,5 +1,6 @@
 """One pre-norm decoder with RoPE and SwiGLU, over packed tokens and a paged cache."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -8,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from ..loading.weights import Weights
-from ..native.arena import Arena
 from ..native.layers import FusedLayers
 from .attention import Attention, PagedAttention
 from .cross_attention import CrossLayer, CrossPlan
-from .linear import Projection, decoder_projection
+from .linear import Projection
+from .reader import LayerReader
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,37 @@ class SelfLayer:
     down: Projection
 
 
-class Decoder:
+class BaseDecoder(ABC):
+    """What the engine needs of a model."""
+
+    _embeddings: torch.Tensor
+    _head: Projection
+
+    def __init__(self, config: DecoderConfig, reader: LayerReader) -> None:
+        self.config, self._reader = config, reader
+        self.weights, self.dtype, self.device = reader.weights, reader.dtype, reader.device
+
+    def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
+        return F.embedding(token_ids, self._embeddings)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._head(hidden).float()
+
+    @abstractmethod
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        positions: torch.Tensor,
+        attention: Attention,
+        cross: CrossPlan | None = None,
+    ) -> torch.Tensor:
+        """Run `[tokens, hidden]` embeddings, which it overwrites, to the normed hidden states.
+
+        `positions` is `[tokens, axes]`.
+        """
+
+
+class Decoder(BaseDecoder):
     """Embeddings in, hidden states out. Query, key and value share one matmul, as do gate and up.
 
     `prefix` leads the checkpoint's names for the text model. `head` is the output projection's
@@ -89,18 +120,17 @@ class Decoder:
         head: torch.Tensor | str | None = "lm_head.weight",
         embeddings: torch.Tensor | str | None = None,
     ) -> None:
-        self.config, self.dtype, self.device = config, dtype, device
-        self.weights, self._arena = weights, Arena()
+        super().__init__(config, LayerReader(weights, dtype, device))
         table_shape = (config.vocab_size, config.hidden_size)
         if not isinstance(embeddings, torch.Tensor):
             rows = config.vocab_size + config.input_only_tokens
-            embeddings = self._read(
+            embeddings = self._reader.tensor(
                 embeddings or f"{prefix}embed_tokens.weight", rows, config.hidden_size
             )
         self._embeddings = embeddings
         if isinstance(head, str):
-            head = self._read(head, *table_shape)
-        self._head = self._projection(self._embeddings if head is None else head, None)
+            head = self._reader.tensor(head, *table_shape)
+        self._head = self._reader.projection(self._embeddings if head is None else head)
         del head
         layers = [
             (self._read_cross_layer if i in config.cross_layers else self._read_layer)(
@@ -112,73 +142,51 @@ class Decoder:
         self._runs = _split_at_cross_layers(layers)
         fusable = FusedLayers.can_run(config, self._layers)
         self._fused = FusedLayers(config, self._layers) if fusable else None
-        self._final_norm = self._read(f"{prefix}norm.weight", config.hidden_size)
+        self._final_norm = self._reader.tensor(f"{prefix}norm.weight", config.hidden_size)
         self._frequencies = config.rope_frequencies.to(device)
         self._axes = torch.tensor(config.rope_axes, device=device)
 
-    def _read(self, name: str, *shape: int) -> torch.Tensor:
-        return self.weights.read(name, shape, self.dtype, self.device)
-
-    def _projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Projection:
-        return decoder_projection(weight, bias, self.weights.quantization, self._arena)
-
-    def _read_fused(
-        self, prefix: str, rows: dict[str, int], columns: int, bias: bool
-    ) -> Projection:
-        weights = [self._read(f"{prefix}{name}.weight", n, columns) for name, n in rows.items()]
-        biases = [self._read(f"{prefix}{name}.bias", n) for name, n in rows.items() if bias]
-        return self._projection(torch.cat(weights), torch.cat(biases) if bias else None)
-
     def _read_layer(self, prefix: str) -> SelfLayer:
-        config = self.config
+        config, read, fused = self.config, self._reader.tensor, self._reader.fused
         hidden, inner = config.hidden_size, config.intermediate_size
         q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         attention, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
         qk_norm = None
         if config.qk_norm:
-            q_norm = self._read(f"{attention}q_norm.weight", config.head_dim)
-            k_norm = self._read(f"{attention}k_norm.weight", config.head_dim)
+            q_norm = read(f"{attention}q_norm.weight", config.head_dim)
+            k_norm = read(f"{attention}k_norm.weight", config.head_dim)
             qk_norm = torch.stack([q_norm] * config.num_heads + [k_norm] * config.num_kv_heads)
         qkv_rows = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         gate_up_rows = {"gate_proj": inner, "up_proj": inner}
         return SelfLayer(
-            attention_norm=self._read(f"{prefix}input_layernorm.weight", hidden),
-            qkv=self._read_fused(attention, qkv_rows, hidden, config.qkv_bias),
+            attention_norm=read(f"{prefix}input_layernorm.weight", hidden),
+            qkv=fused(attention, qkv_rows, hidden, config.qkv_bias),
             qk_norm=qk_norm,
-            output=self._read_fused(attention, {"o_proj": hidden}, q_size, config.output_bias),
-            mlp_norm=self._read(f"{prefix}post_attention_layernorm.weight", hidden),
-            gate_up=self._read_fused(mlp, gate_up_rows, hidden, config.mlp_bias),
-            down=self._read_fused(mlp, {"down_proj": hidden}, inner, config.mlp_bias),
+            output=fused(attention, {"o_proj": hidden}, q_size, config.output_bias),
+            mlp_norm=read(f"{prefix}post_attention_layernorm.weight", hidden),
+            gate_up=fused(mlp, gate_up_rows, hidden, config.mlp_bias),
+            down=fused(mlp, {"down_proj": hidden}, inner, config.mlp_bias),
         )
 
     def _read_cross_layer(self, prefix: str) -> CrossLayer:
         config, attention = self.config, f"{prefix}cross_attn."
+        read, fused = self._reader.tensor, self._reader.fused
         hidden, inner = config.hidden_size, config.intermediate_size
         q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         return CrossLayer(
-            attention_norm=self._read(f"{prefix}input_layernorm.weight", hidden),
-            query=self._read_fused(attention, {"q_proj": q_size}, hidden, False),
-            query_norm=self._read(f"{attention}q_norm.weight", config.head_dim),
-            key_value=self._read_fused(
-                attention, {"k_proj": kv_size, "v_proj": kv_size}, hidden, False
-            ),
-            key_norm=self._read(f"{attention}k_norm.weight", config.head_dim),
-            output=self._read_fused(attention, {"o_proj": hidden}, q_size, False),
-            attention_gate=self._read(f"{prefix}cross_attn_attn_gate", 1).tanh(),
-            mlp_norm=self._read(f"{prefix}post_attention_layernorm.weight", hidden),
-            gate_up=self._read_fused(
-                f"{prefix}mlp.", {"gate_proj": inner, "up_proj": inner}, hidden, False
-            ),
-            down=self._read_fused(f"{prefix}mlp.", {"down_proj": hidden}, inner, False),
-            mlp_gate=self._read(f"{prefix}cross_attn_mlp_gate", 1).tanh(),
+            attention_norm=read(f"{prefix}input_layernorm.weight", hidden),
+            query=fused(attention, {"q_proj": q_size}, hidden, False),
+            query_norm=read(f"{attention}q_norm.weight", config.head_dim),
+            key_value=fused(attention, {"k_proj": kv_size, "v_proj": kv_size}, hidden, False),
+            key_norm=read(f"{attention}k_norm.weight", config.head_dim),
+            output=fused(attention, {"o_proj": hidden}, q_size, False),
+            attention_gate=read(f"{prefix}cross_attn_attn_gate", 1).tanh(),
+            mlp_norm=read(f"{prefix}post_attention_layernorm.weight", hidden),
+            gate_up=fused(f"{prefix}mlp.", {"gate_proj": inner, "up_proj": inner}, hidden, False),
+            down=fused(f"{prefix}mlp.", {"down_proj": hidden}, inner, False),
+            mlp_gate=read(f"{prefix}cross_attn_mlp_gate", 1).tanh(),
             eps=config.norm_eps,
         )
-
-    def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
-        return F.embedding(token_ids, self._embeddings)
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._head(hidden).float()
 
     def forward(
         self,
@@ -187,10 +195,6 @@ class Decoder:
         attention: Attention,
         cross: CrossPlan | None = None,
     ) -> torch.Tensor:
-        """Run `[tokens, hidden]` embeddings, which it overwrites, to the normed hidden states.
-
-        `positions` is `[tokens, axes]`.
-        """
         fused = self._fused if type(attention) is PagedAttention else None
         for run in self._runs:
             if isinstance(run, CrossLayer):

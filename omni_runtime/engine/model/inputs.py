@@ -5,17 +5,17 @@ import torch
 from ..batch import Batch
 from ..sequence import Sequence
 from ..transfer import upload
-from .decoder import Decoder
+from .decoder import BaseDecoder
 
 
-def positions_of(batch: Batch[Sequence], decoder: Decoder) -> list[list[int]]:
+def positions_of(batch: Batch[Sequence], decoder: BaseDecoder) -> list[list[int]]:
     """`[tokens, axes]`."""
     if decoder.config.rope_sections:
         return [axes for s, p in batch.slices.items() for axes in s.three_axes(p.start, p.end)]
     return [[position] for p in batch.slices.values() for position in range(p.start, p.end)]
 
 
-def embed(batch: Batch[Sequence], tokens: torch.Tensor, decoder: Decoder) -> torch.Tensor:
+def embed(batch: Batch[Sequence], tokens: torch.Tensor, decoder: BaseDecoder) -> torch.Tensor:
     rows = decoder.embed(tokens)
     for sequence, piece, shift in batch.placed():
         for position, given in sequence.given_rows(piece.start, piece.end):

@@ -27,6 +27,23 @@ typedef struct {
     Matrix qkv, output, gate_up, down;
 } Layer;
 
+typedef struct {
+    const float *gain, *bias;
+} Norm;
+
+typedef struct {
+    Norm attention_norm, cross_norm, mlp_norm;
+    Matrix qkv, output, query, cross_output, up, down;
+    const float *watched;  // By head: whether its weights count towards the gaze.
+} CrossLayer;
+
+// What a sequence attends to in such layers. cross_layers.py has the shapes.
+typedef struct {
+    const float *keys, *values, *bias;
+    float *gaze;
+    int rows;
+} Source;
+
 // Positions [start, end) of one sequence, whose page numbers begin at `pages[first_page]`.
 typedef struct {
     int start, end, first_page;

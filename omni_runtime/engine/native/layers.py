@@ -50,31 +50,10 @@ class FusedLayers:
         attention: PagedAttention,
     ) -> None:
         """Updates `hidden` and the cache in place."""
-        config, cache = self._config, attention.cache
-        slices, pages, rows = array("i"), array("i"), 0
-        for piece in attention.slices:
-            slices.extend((piece.start, piece.end, len(pages)))
-            pages.extend(piece.pages)
-            rows += piece.length
-        num_axes = 3 if config.rope_sections else 1
-        shapes = (hidden.shape, positions.shape, cache.shape[3:])
-        heads = (2 * config.num_kv_heads, config.head_dim)
-        if shapes != ((rows, config.hidden_size), (rows, num_axes), heads):
-            raise ValueError(f"a step's states, positions and heads cannot be of shapes {shapes}")
-        step = Step(
-            address(hidden),
-            address(positions, torch.int64),
-            address(cache),
-            *(each.buffer_info()[0] for each in (slices, pages, self._frequencies, self._axes)),
-            rows,
-            num_axes,
-            len(attention.slices),
-            *cache.shape[1:3],
-            config.num_heads,
-            config.num_kv_heads,
-            config.head_dim,
-            config.norm_eps,
-            config.rope_scale,
+        step = packed_step(self._config, hidden, positions, attention)
+        step.frequencies, step.axes = (
+            self._frequencies.buffer_info()[0],
+            self._axes.buffer_info()[0],
         )
         self._kernels.call("run_layers", step, self._structs, layers.start, layers.stop)
 
@@ -83,3 +62,31 @@ class FusedLayers:
         pointers = address(hidden), address(gain)
         self._kernels.call("normalize", *pointers, *hidden.shape, self._config.norm_eps)
         return hidden
+
+
+def packed_step(
+    config: "DecoderConfig",
+    hidden: torch.Tensor,
+    positions: torch.Tensor,
+    attention: PagedAttention,
+) -> Step:
+    """Without RoPE's tables."""
+    cache, slices, pages, rows = attention.cache, array("i"), array("i"), 0
+    for piece in attention.slices:
+        slices.extend((piece.start, piece.end, len(pages)))
+        pages.extend(piece.pages)
+        rows += piece.length
+    num_axes = 3 if config.rope_sections else 1
+    shapes = (hidden.shape, positions.shape, cache.shape[3:])
+    heads = (2 * config.num_kv_heads, config.head_dim)
+    if shapes != ((rows, config.hidden_size), (rows, num_axes), heads):
+        raise ValueError(f"a step's states, positions and heads cannot be of shapes {shapes}")
+    step = Step(
+        *(address(hidden), address(positions, torch.int64), address(cache)),
+        *(slices.buffer_info()[0], pages.buffer_info()[0], None, None),
+        *(rows, num_axes, len(attention.slices), *cache.shape[1:3]),
+        *(config.num_heads, config.num_kv_heads, config.head_dim),
+        *(config.norm_eps, config.rope_scale),
+    )
+    step.tables = slices, pages  # It points into them.
+    return step

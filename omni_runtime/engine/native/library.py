@@ -27,6 +27,22 @@ class Layer(ctypes.Structure):
     )
 
 
+class Norm(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "gain bias")
+
+
+class CrossLayer(ctypes.Structure):
+    _fields_ = (
+        *_fields(Norm, "attention_norm cross_norm mlp_norm"),
+        *_fields(Matrix, "qkv output query cross_output up down"),
+        ("watched", c_void_p),
+    )
+
+
+class Source(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "keys values bias gaze"), ("rows", c_int))
+
+
 class Step(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "hidden positions cache slices pages frequencies axes"),
@@ -43,6 +59,8 @@ class Kernels:
         self._library = library = ctypes.CDLL(path)
         library.project.argtypes = (POINTER(Pool), POINTER(Matrix), c_void_p, c_int, c_void_p)
         library.run_layers.argtypes = (POINTER(Pool), POINTER(Step), POINTER(Layer), c_int, c_int)
+        cross = (POINTER(CrossLayer), c_int, POINTER(Source))
+        library.run_cross_layers.argtypes = (POINTER(Pool), POINTER(Step), *cross)
         library.normalize.argtypes = (POINTER(Pool), c_void_p, c_void_p, c_int, c_int, c_float)
         # A lookup in torch's module also searches the libraries that it was linked with.
         launch = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
