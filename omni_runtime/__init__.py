@@ -13,6 +13,7 @@ from .errors import (
 )
 from .request.outputs import CompletionOutput, OmniRequestOutput
 from .request.sampling_params import SamplingParams
+from .request.transcripts import Segment, Transcript, Word
 
 try:
     __version__ = version("omni-runtime")
@@ -30,4 +31,7 @@ __all__ = [
     "OmniRequestOutput",
     "RequestTimeoutError",
     "SamplingParams",
+    "Segment",
+    "Transcript",
+    "Word",
 ]

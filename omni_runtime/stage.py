@@ -16,6 +16,7 @@ from .hub import Agree, Repository, new_agreement
 from .media import Audio
 from .request.prompts import Prompt
 from .request.sampling_params import SamplingParams, derive_seed
+from .request.transcripts import Segment, Transcript, Word
 
 __all__ = [
     "SAMPLE_RATE",
@@ -26,9 +27,13 @@ __all__ = [
     "Prompt",
     "Request",
     "SamplingParams",
+    "Segment",
     "Stage",
     "StageContext",
     "StageSettings",
+    "Transcript",
+    "TranscriptLimits",
+    "Word",
     "derive_seed",
 ]
 
@@ -95,10 +100,20 @@ class Chunk:
     """What a replay gets back as `forced_draws`, if that is not just `token_ids`."""
     num_cached_tokens: int = 0
     """With `prompt_token_ids`: how many of them did not have to be computed."""
+    transcript: Transcript | None = None
+    """From a hearing stage: the segments that `text` is made of."""
 
     @property
     def last(self) -> bool:
         return self.finish_reason is not None
+
+
+@dataclass(frozen=True)
+class TranscriptLimits:
+    tokens: int
+    """A clip whose words clearly take more is refused before it has been heard to its end."""
+    cache_bytes: int
+    """For the transcripts that are kept, so that a chat's earlier clips are not heard again."""
 
 
 class StageSettings(BaseModel):
@@ -149,6 +164,14 @@ class Stage(ABC):
 
     It is not inherited, as a subclass may look at the media itself.
     """
+    hearing_class: ClassVar[str | None] = None
+    """For a first stage: the hearing stage that it gets if the deploy file names none."""
+    hearing_keys: ClassVar[tuple[str, ...]] = ()
+    """Those of its own keys that are meant for that stage."""
+
+    @classmethod  # noqa: B027 (optional)
+    def check(cls, settings: Any, context: StageContext) -> None:
+        """For a hearing stage, which loads late: raise any `ConfigError` that is known now."""
 
     def __init__(self, settings: Any, context: StageContext) -> None:
         """Load the weights. `settings` is a validated instance of `Settings`."""
@@ -192,6 +215,10 @@ class Stage(ABC):
 
     def hold(self, request_id: str, held: bool) -> None:  # noqa: B027 (optional)
         """The next stage is behind with this request, or has caught up. While held, skip it."""
+
+    def transcript_limits(self) -> TranscriptLimits | None:
+        """A first stage that cannot hear gives these, and then gets `Prompt.transcripts`."""
+        return None
 
     def voices(self) -> list[str]:
         """The names that a request may give as its `voice`, the default first."""

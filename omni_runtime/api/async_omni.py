@@ -58,12 +58,12 @@ class AsyncOmni(OmniBase):
         self._coordinator.check_health()
 
     async def start_profile(
-        self, profile_prefix: str | None = None, stages: Sequence[int] | None = None
+        self, profile_prefix: str | None = None, stages: Sequence[int | str] | None = None
     ) -> None:
         """Start recording these stages, or all."""
         await asyncio.to_thread(self._profiler.start, profile_prefix, stages)
 
-    async def stop_profile(self, stages: Sequence[int] | None = None) -> list[Path]:
+    async def stop_profile(self, stages: Sequence[int | str] | None = None) -> list[Path]:
         """Write each recorded replica's torch trace, then the timeline. Returns their paths."""
         return await asyncio.to_thread(self._profiler.stop, stages)
 

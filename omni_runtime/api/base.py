@@ -75,7 +75,6 @@ class OmniBase:
         if missing := set(self._modalities) - set(config.output_types):
             raise ConfigError(f"output_modalities: {config.path} makes no {missing.pop()}")
         self._stages = config.stages_for(self._modalities)
-        self.tasks = self._stages[0].stage_class.tasks
         folder = Path(log_dir).absolute() if log_dir else None
         stats = StatsLog(folder) if log_stats else None
 
@@ -87,7 +86,12 @@ class OmniBase:
         except BaseException:
             host.close()
             raise
-        self._voices = [name for state in host.status().values() for name in state["voices"]]
+        states, hearing = host.status(), self._coordinator.hearing
+        self._voices = [name for state in states.values() for name in state["voices"]]
+        hearing.set_up(config, states[0, 0]["transcript_limits"])
+        self.tasks = self._stages[0].stage_class.tasks
+        if hearing.stage and "transcribe" not in self.tasks:
+            self.tasks += ("transcribe",)
         self._profiler = Profiler(self._coordinator, self._stages, folder)
         threading.Thread(target=self._coordinator.keep_time, name="clock", daemon=True).start()
         self._finalizer = weakref.finalize(self, _close, self._coordinator, stats)
@@ -127,6 +131,10 @@ class OmniBase:
         except EngineDeadError:
             return not self._coordinator.closed
         return False
+
+    def warm_up(self) -> None:
+        """Begin to load the hearing stage, which otherwise waits for the first clip."""
+        self._coordinator.wake_hearing()
 
     def close(self) -> None:
         """End every request and stop the stages. Calling it again does nothing."""
@@ -179,9 +187,22 @@ class OmniBase:
                     f"it asks for {missing.pop()}, but this engine was started for "
                     f"{' and '.join(self._coordinator.output_types)} only"
                 )
+            parsed = replace(parsed, modalities=wanted)
+            if task == "transcribe" and not self._coordinator.hearing.replies_to(parsed):
+                self._check_transcription_by_stage_0(parsed)
         except InputError as error:
             raise InputError(f"prompt {index}: {error}") from None
-        return replace(parsed, modalities=wanted)
+        return parsed
+
+    def _check_transcription_by_stage_0(self, parsed: ParsedPrompt) -> None:
+        if not self._coordinator.hearing.stage:
+            if parsed.prompt.timestamps:
+                raise InputError(
+                    "this model hears by itself, and gives no times for its words. For those, add "
+                    "the hearing stage: 'hearing: {}' in the deploy file, or --set hearing={}"
+                )
+        elif parsed.prompt.timestamps or "speak" not in self.tasks:
+            raise InputError("this transcript can be had only as text; leave out the audio")
 
     def _abort(self, request_ids: str | Iterable[str]) -> None:
         self._coordinator.abort_ids(

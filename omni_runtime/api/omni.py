@@ -178,11 +178,11 @@ class Omni(OmniBase):
         self._coordinator.check_health()
 
     def start_profile(
-        self, profile_prefix: str | None = None, stages: Sequence[int] | None = None
+        self, profile_prefix: str | None = None, stages: Sequence[int | str] | None = None
     ) -> None:
         """Start recording these stages, or all."""
         self._profiler.start(profile_prefix, stages)
 
-    def stop_profile(self, stages: Sequence[int] | None = None) -> list[Path]:
+    def stop_profile(self, stages: Sequence[int | str] | None = None) -> list[Path]:
         """Write each recorded replica's torch trace, then the timeline. Returns their paths."""
         return self._profiler.stop(stages)

@@ -7,15 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..coordinator import Coordinator
-from ..deploy.schema import StageConfig
+from ..deploy.schema import HEARING, HEARING_ID, StageConfig, shown_id
 from ..errors import EngineDeadError, InputError
+from ..profiling.recording import Recording
 from ..profiling.timeline import write_timeline
+from ..wire.messages import Address
 
 
 class Profiler:
     def __init__(self, coordinator: Coordinator, stages: list[StageConfig], folder: Path | None):
         self._coordinator, self._folder = coordinator, folder
-        self._stages = {stage.stage_id: stage for stage in stages}
+        hearing = [coordinator.hearing.stage] if coordinator.hearing.stage else []
+        self._stages = {stage.stage_id: stage for stage in [*stages, *hearing]}
         self._recording: set[int] = set()
         self._prefix = ""
         self._lock = threading.Lock()
@@ -25,12 +28,11 @@ class Profiler:
             return list(self._stages)
         if not isinstance(chosen, list | tuple | set | range):
             raise InputError(f"stages must be a list of stage ids, not {chosen!r}")
+        known = list(map(shown_id, self._stages))
         for stage_id in chosen:
-            if not isinstance(stage_id, int) or stage_id not in self._stages:
-                raise InputError(
-                    f"there is no stage {stage_id!r}; the stage ids are {list(self._stages)}"
-                )
-        return sorted(chosen)
+            if not isinstance(stage_id, int | str) or stage_id not in known:
+                raise InputError(f"there is no stage {stage_id!r}; the stage ids are {known}")
+        return sorted(HEARING_ID if stage_id == HEARING else stage_id for stage_id in chosen)
 
     def start(self, prefix: str | None, stages: object) -> None:
         stage_ids = self._stage_ids(stages)
@@ -55,10 +57,11 @@ class Profiler:
             self._recording -= stage_ids
             self._coordinator.recorder.is_on = bool(self._recording)
             recordings = self._coordinator.host.profile(False, sorted(stage_ids))
-            for (stage_id, replica), recording in sorted(recordings.items()):
+            for (stage_id, replica), recording in sorted(recordings.items(), key=_place):
                 spans[f"{self._stages[stage_id].name}[{replica}]"] = recording.spans
                 if recording.trace is not None:
-                    paths.append(self._new_path(folder, f"stage{stage_id}_replica{replica}"))
+                    stage = HEARING if stage_id == HEARING_ID else f"stage{stage_id}"
+                    paths.append(self._new_path(folder, f"{stage}_replica{replica}"))
                     paths[-1].write_bytes(recording.trace)
             paths.append(self._new_path(folder, "timeline"))
             write_timeline(paths[-1], spans)
@@ -72,3 +75,8 @@ class Profiler:
                 return path
             number += 1
             path = folder / f"{self._prefix[:100]}-{number}_{name}.json"
+
+
+def _place(entry: tuple[Address, Recording]) -> tuple[bool, Address]:
+    """The hearing stage comes last, so that a numbered stage's trace is where its number says."""
+    return entry[0][0] == HEARING_ID, entry[0]

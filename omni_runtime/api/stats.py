@@ -11,6 +11,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..coordinator import Ticket
+from ..coordinator.status import stages_in_use
 from ..errors import ConfigError
 
 _SHOWN = ("first_text_ms", "first_audio_ms", "e2e_ms", "num_tokens_out", "audio_duration_s")
@@ -47,7 +48,7 @@ class StatsLog:
     def summarise(self, status: dict[str, Any]) -> None:
         if not (active_s := sum(ended - began for began, ended in self._active)):
             return
-        stages = [_stage_row(stage, active_s) for stage in status["stages"]]
+        stages = [_stage_row(stage, active_s) for stage in stages_in_use(status)]
         slowest = max(stages, key=lambda row: row["busy_share"])
         for row in stages:
             row["is_bottleneck"] = row is slowest
@@ -102,7 +103,7 @@ def _stage_row(stage: dict[str, Any], active_s: float) -> _Row:
 
 
 def _edge_rows(status: dict[str, Any]) -> list[_Row]:
-    names = {stage["stage_id"]: stage["name"] for stage in status["stages"]} | {None: "caller"}
+    names = {stage["stage_id"]: stage["name"] for stage in stages_in_use(status)} | {None: "caller"}
     sums: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for edge in status["edges"]:
         ends = (names[edge["from_stage"]], names[edge["to_stage"]])

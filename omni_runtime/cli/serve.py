@@ -125,6 +125,7 @@ def run(args: argparse.Namespace) -> int:
         print(STARTING, file=sys.stderr)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         with AsyncOmni.from_cli_args(args, **overrides | dict(args.set)) as omni:
+            omni.warm_up()
 
             def announce() -> None:
                 gc.freeze()  # A full collection over the libraries' objects would stall streams.

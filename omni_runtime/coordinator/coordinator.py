@@ -1,5 +1,6 @@
 """A request's life, from its admission to its one end. Data between stages never passes here."""
 
+import logging
 import secrets
 import threading
 import time
@@ -10,23 +11,26 @@ from typing import Any
 from weakref import WeakSet
 
 from ..deploy.placement import WorkerPlan
-from ..deploy.schema import DeployConfig
+from ..deploy.schema import HEARING_ID, DeployConfig
 from ..errors import EngineDeadError, EngineGenerateError, InputError, RequestTimeoutError
 from ..hosts.base import Host
 from ..profiling.timeline import Recorder
-from ..request.media_keys import Keyed
+from ..request.media_keys import Keyed, MediaMissingError
 from ..request.outputs import OmniRequestOutput
 from ..request.prompts import ParsedPrompt, Prompt
 from ..request.sampling_params import SamplingParams, derive_seed
 from ..stage import Chunk
 from ..wire.messages import Check, Crash, Failure, Lost, Message, Numbered, Open
 from .courier import Courier
+from .hearing import Hearing
 from .media_decoder import MediaDecoder
 from .media_reader import MediaReader
 from .replicas import Replica
 from .router import Router
 from .status import describe
 from .ticket import Attempt, Ticket
+
+logger = logging.getLogger(__name__)
 
 _DEADLINE_STEP_S, _STEPS_PER_TICK = 0.1, 10
 _TICKS_PER_SWEEP, _MOST_TICKS_BETWEEN_CHECKS = 5, 16
@@ -49,16 +53,17 @@ class Coordinator:
             stage.final_output_type
             for plan in plans
             for stage in plan.stages
-            if stage.final_output_type and not plan.replica
+            if stage.final_output_type and not (plan.replica or plan.starts_late)
         ]
         self.recorder = Recorder()
         self._courier = Courier(host.send, self._on_unsendable, self._do, self.recorder)
-        self._router = Router(plans, self._courier, self._end)
+        self._router = Router(plans, self._courier, self._end, self._wake)
+        self.hearing = Hearing(self._start_clip, partial(self._do, self._end), self._router.want)
         self._admitted: dict[Ticket, None] = {}
         self._at_the_door: dict[Ticket, None] = {}
         self._with_deadline: dict[Ticket, None] = {}
         self._behind = WeakSet[Ticket]()  # Also those that have ended, while their output is held.
-        self._reader = MediaReader(self._router.by_stage[0], self.recorder)
+        self._reader = MediaReader(self._router.by_stage[0], self.hearing, self.recorder)
         self._media = MediaDecoder(self._reader, self._do, self._open, self._refuse)
         self._lock, self._actions = threading.RLock(), deque[Callable[[], None]]()
         self._is_acting, self._ticks = False, 0
@@ -92,6 +97,8 @@ class Coordinator:
         wanted = parsed.modalities or []
         ticket.prompt_text, ticket.sampling = parsed.prompt.text, _seeded(sampling)
         ticket.stages = self._config.stages_for(wanted)
+        if self.hearing.stage and self.hearing.replies_to(parsed):
+            ticket.stages = [self.hearing.stage]
         ticket.unfinished = {
             stage.stage_id: stage.final_output_type
             for stage in ticket.stages
@@ -128,10 +135,16 @@ class Coordinator:
         else:
             self._open(ticket, parsed, None)
 
+    def _start_clip(self, ticket: Ticket) -> None:
+        """It has its request's place, or a full house could wait for its own clips."""
+        self._admitted[ticket] = None
+        self._router.want(ticket)
+
     def _set_aside(self, ticket: Ticket) -> None:
         """It frees its share of every stage and of the memory for media."""
         self._router.release(ticket)
         self._media.release(ticket)
+        self.hearing.release(ticket)
         if ticket.undecoded:
             ticket.prompt = ticket.voice = None
 
@@ -142,7 +155,11 @@ class Coordinator:
         elif ticket in self._admitted:
             ticket.prompt, ticket.voice = decoded.prompt, decoded.voice
             ticket.undecoded, ticket.media_keys = again, keys
-            self._router.want(ticket)
+            try:
+                self.hearing.hear(ticket, decoded.prompt)
+            except MediaMissingError:
+                self._set_aside(ticket)
+                self._start(ticket)
 
     def _refuse(self, ticket: Ticket, error: Exception) -> None:
         if isinstance(error, TypeError | ValueError | OverflowError):
@@ -234,6 +251,19 @@ class Coordinator:
             self._replica(plan).start(plan, node_id)
             self._do(self._router.unsettle)
 
+    def wake_hearing(self) -> None:
+        if self.hearing.stage:
+            self._do(self._router.wake, HEARING_ID)
+
+    def _wake(self, plan: WorkerPlan) -> None:
+        if not self.closed:
+            self.host.wake(plan)
+
+    def on_failed_wake(self, plan: WorkerPlan, cause: str) -> None:
+        if not self.closed:
+            logger.warning("%s. It is tried again when a request needs it", cause.rstrip("."))
+            self._do(self._router.on_failed_wake, self._replica(plan), cause)
+
     def on_death(self, plan: WorkerPlan, cause: str, while_starting: bool = False) -> float:
         with self._lock:
             pause = self._replica(plan).die(cause, while_starting)
@@ -279,8 +309,10 @@ class Coordinator:
 
     def abort_ids(self, request_ids: Collection[str]) -> None:
         with self._lock:
-            tickets = [*self._at_the_door, *self._admitted]
-            self.abort([ticket for ticket in tickets if ticket.request_id in request_ids])
+            self.abort([each for each in self._requests() if each.request_id in request_ids])
+
+    def _requests(self) -> list[Ticket]:
+        return [*self._at_the_door, *(each for each in self._admitted if not each.is_a_clip)]
 
     def _end_all(self, tickets: list[Ticket], error: Exception | None) -> None:
         for ticket in tickets:
@@ -291,7 +323,9 @@ class Coordinator:
             return
         for table in (self._admitted, self._at_the_door, self._with_deadline):
             table.pop(ticket, None)
-        if error is not None:
+        if ticket.is_a_clip:
+            ticket.error = error
+        elif error is not None:
             ticket.error = type(error)(f"prompt {ticket.index}: {error}")
             vars(ticket.error).update(vars(error))
         try:
@@ -299,8 +333,10 @@ class Coordinator:
                 ticket.deliver(stage_id, Chunk("", finish_reason="abort"))
             now = time.time()
             began = now - (time.perf_counter() - ticket.began)
-            self.recorder.span(ticket.request_id, "request", began, now)
-            if self._on_end:
+            self.recorder.span(
+                ticket.request_id, "hear" if ticket.is_a_clip else "request", began, now
+            )
+            if self._on_end and not ticket.is_a_clip:
                 self._on_end(ticket)
         finally:
             self._set_aside(ticket)
@@ -315,12 +351,12 @@ class Coordinator:
         self._require_open()
         states = self.host.status()
         with self._lock:
-            waiting = len(self._at_the_door) + sum(not t.attempts for t in self._admitted)
-            running = len(self._at_the_door) + len(self._admitted) - waiting
-            requests = {"running": running, "waiting": waiting}
+            is_running = [bool(ticket.attempts or ticket.clips) for ticket in self._requests()]
+            requests = {"running": sum(is_running), "waiting": is_running.count(False)}
+            replicas = [r for r in self._router.replicas if self.hearing.stage or not r.is_asleep]
             media = {"bytes_decoded": self._reader.decoded_bytes}
             media["bytes_sent"] = self._courier.media_bytes
-            return describe(self._router.replicas, states) | {"requests": requests, "media": media}
+            return describe(replicas, states) | {"requests": requests, "media": media}
 
     def _require_open(self) -> None:
         if self.closed:

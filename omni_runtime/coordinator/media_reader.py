@@ -11,6 +11,7 @@ from ..profiling.timeline import Recorder
 from ..request.media_keys import bytes_in, keyed
 from ..request.prompt_media import decode_media, decode_voice, estimate_media
 from ..request.prompts import HEAR_VIDEOS, ParsedPrompt
+from .hearing import Hearing
 from .known_files import KnownFiles
 from .replicas import Replica
 from .ticket import Ticket
@@ -21,8 +22,8 @@ _WORTH_DECODING_AGAIN = 4  # Times the size of the files.
 class MediaReader:
     """Safe to call from several threads. `replicas` are the first stage's."""
 
-    def __init__(self, replicas: list[Replica], recorder: Recorder) -> None:
-        self._replicas, self._recorder = replicas, recorder
+    def __init__(self, replicas: list[Replica], hearing: Hearing, recorder: Recorder) -> None:
+        self._replicas, self._hearing, self._recorder = replicas, hearing, recorder
         self._stage = stage = replicas[0].plan.stages[0]
         self._uses_keys = vars(stage.stage_class).get("takes_media_keys", False)
         self._files, self._counting = KnownFiles(), threading.Lock()
@@ -73,6 +74,7 @@ class MediaReader:
         prompt = decode_media(given, self.settings, hear_videos, meter, read_item)
         as_if_all_sent, sent = meter.kept, meter.copies * sum(map(bytes_in, prompt.media_items()))
         voice = decode_voice(parsed.voice, self.settings.audio, meter)
+        ticket.clips = self._hearing.clips_of(ticket, prompt)
         decoded = replace(parsed, prompt=prompt, voice=voice)
         if not is_keyed or all(item.content is not None for item in prompt.media_items()):
             return decoded, parsed if _is_worth_keeping(parsed, meter.kept) else None

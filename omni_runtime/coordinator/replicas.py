@@ -30,6 +30,7 @@ _SLACK_REQUESTS, _SLACK_SHARE = 2, 0.25
 class Replica:
     plan: WorkerPlan
     is_up: bool = False
+    is_woken: bool = False
     node_id: str = ""
     restarts: int = -1
     cause_of_death: str = ""
@@ -50,9 +51,15 @@ class Replica:
     _calm_ticks: int = 0
 
     @property
+    def is_asleep(self) -> bool:
+        return self.plan.starts_late and not self.is_woken
+
+    @property
     def state(self) -> str:
         if self.is_up:
             return "running"
+        if self.plan.starts_late and self.restarts < 0:
+            return "idle" if self.is_asleep else "starting"
         strikes = self.strikes + _STRIKES_FOR_A_CULPRIT * self.culprits
         return "failed" if strikes >= _FAILED_AT_STRIKES else "restarting"
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from ..deploy.placement import WorkerPlan
-from ..deploy.schema import StageConfig
+from ..deploy.schema import HEARING_ID, StageConfig
 from ..errors import EngineDeadError, EngineGenerateError
 from ..wire.messages import Abort, Check, Hop, Keep, Open, Route
 from .courier import Courier
@@ -22,9 +22,13 @@ class Router:
     """Not for several threads at once. `fail` must end the ticket, which calls `release`."""
 
     def __init__(
-        self, plans: list[WorkerPlan], courier: Courier, fail: Callable[[Ticket, Exception], None]
+        self,
+        plans: list[WorkerPlan],
+        courier: Courier,
+        fail: Callable[[Ticket, Exception], None],
+        wake: Callable[[WorkerPlan], None],
     ) -> None:
-        self._courier, self._fail = courier, fail
+        self._courier, self._fail, self._wake = courier, fail, wake
         self.replicas = [Replica(plan) for plan in plans]
         self.by_stage: defaultdict[int, list[Replica]] = defaultdict(list)
         for replica in self.replicas:
@@ -53,8 +57,23 @@ class Router:
         error = EngineDeadError(f"{replica.cause_of_death.rstrip('.')}; it keeps failing")
         return error.summarised(f"stage '{replica.name_of(stage_id)}' keeps failing")
 
+    def wake(self, stage_id: int) -> None:
+        if all(replica.is_asleep for replica in self.by_stage[stage_id]):
+            for replica in self.by_stage[stage_id]:
+                replica.is_woken = True
+                self._wake(replica.plan)
+
+    def on_failed_wake(self, replica: Replica, cause: str) -> None:
+        """Those that wait for it fail, and the next request tries again."""
+        replica.is_woken, (stage_id,) = False, replica.stage_ids
+        if all(other.is_asleep for other in self.by_stage[stage_id]):
+            error = EngineGenerateError(cause)
+            for ticket in [each for each in self.unplaced if each.first_id == stage_id]:
+                self._fail(ticket, error.summarised(f"stage '{replica.plan.name}' did not start"))
+
     def want(self, ticket: Ticket) -> None:
         """Its route is to be completed, at the end of the line."""
+        self.wake(ticket.first_id)
         self.unplaced.pop(ticket, None)
         self.unplaced[ticket], self._is_settled = True, False
 
@@ -88,7 +107,7 @@ class Router:
         if is_new or self.unplaced[ticket]:
             ticket.route_version += 1
             ticket.quiet_ticks = 0
-            self._send_route(ticket, opens=0 in is_new, spared=missing)
+            self._send_route(ticket, opens=ticket.first_id in is_new, spared=missing)
         if missing:
             self.unplaced[ticket] = False
         else:
@@ -101,7 +120,8 @@ class Router:
         # Further up, the stages in between may need what was heard, or change its length.
         feeds_only_ends = not any(other.input in consumers for other in ticket.stages)
         delivered = ticket.delivered[stage_id]
-        delivered.rewind()
+        if stage_id != HEARING_ID:  # That one goes on where it was, and repeats nothing.
+            delivered.rewind()
         hop = Hop(
             self._newest_id,
             stage_id,
@@ -110,12 +130,14 @@ class Router:
             to_caller,
             bool(consumers),
             stage.max_queued_chunks,
-            ticket.sampling[stage_id],
+            ticket.sampling[max(stage_id, 0)],
             list(ticket.draws[stage_id]),
             0 if consumers else delivered.samples,
             ticket.seconds_heard if feeds_only_ends else 0.0,
         )
         self.attempts[hop.attempt_id] = ticket.attempts[stage_id] = Attempt(ticket, hop, replica)
+        if stage_id == HEARING_ID:
+            ticket.attempts[stage_id].draws_seen[stage_id] = len(hop.forced_draws)
         replica.take(ticket, stage_id)
 
     def _send_route(self, ticket: Ticket, opens: bool, spared: set[int]) -> None:
@@ -177,7 +199,7 @@ class Router:
                 told.add(stage.stage_id)
 
     def release(self, ticket: Ticket) -> None:
-        self._drop_from(ticket, 0)
+        self._drop_from(ticket, ticket.first_id)
         if self.unplaced.pop(ticket, None) is not None:
             self.unsettle()
 

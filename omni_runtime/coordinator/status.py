@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from ..deploy.schema import HEARING, HEARING_ID, shown_id
 from ..wire.messages import CALLER, Address
 from ..worker.stage_loop import TOTALS
 from .replicas import Replica
+
+_NOT_STARTED = dict.fromkeys(("running", "waiting", *TOTALS), 0) | {"pid": None, "edges": {}}
 
 
 def describe(replicas: list[Replica], states: dict[Address, dict[str, Any]]) -> dict[str, Any]:
@@ -13,17 +16,17 @@ def describe(replicas: list[Replica], states: dict[Address, dict[str, Any]]) -> 
     for replica in replicas:
         plan = replica.plan
         for stage in plan.stages:
-            state = states[stage.stage_id, plan.replica]
+            state = states.get((stage.stage_id, plan.replica), _NOT_STARTED)
             entry = stages.setdefault(
                 stage.stage_id,
-                {"stage_id": stage.stage_id, "name": stage.name}
+                {"stage_id": shown_id(stage.stage_id), "name": stage.name}
                 | {"bytes_inline": 0, "bytes_shared": 0, "replicas": []},
             )
             entry["replicas"].append(
                 {key: state[key] for key in ("pid", "running", "waiting", *TOTALS)}
                 | ({} if replica.is_up else {"running": 0, "waiting": 0})
-                | {"node_id": replica.node_id, "device": state["device"]}
-                | {"state": replica.state, "restarts": replica.restarts}
+                | {"node_id": replica.node_id, "device": plan.device_of(stage)}
+                | {"state": replica.state, "restarts": max(replica.restarts, 0)}
             )
             for to, sent in sorted(state["edges"].items()):
                 if to != CALLER and to[0] < stage.stage_id:  # Only acknowledgements go that way.
@@ -31,6 +34,14 @@ def describe(replicas: list[Replica], states: dict[Address, dict[str, Any]]) -> 
                 entry["bytes_inline"] += sent["bytes_inline"]
                 entry["bytes_shared"] += sent["bytes_shared"]
                 to_stage, to_replica = (None, None) if to == CALLER else to
-                ends = {"from_stage": stage.stage_id, "from_replica": plan.replica}
+                ends = {"from_stage": entry["stage_id"], "from_replica": plan.replica}
                 edges.append(ends | {"to_stage": to_stage, "to_replica": to_replica} | sent)
-    return {"stages": [stages[stage_id] for stage_id in sorted(stages)], "edges": edges}
+    hearing = stages.pop(HEARING_ID, None)
+    return {"stages": [stages[each] for each in sorted(stages)], HEARING: hearing, "edges": edges}
+
+
+def stages_in_use(status: dict[str, Any]) -> list[dict[str, Any]]:
+    """The numbered ones, and the hearing stage once it has been started."""
+    hearing = status.get(HEARING)
+    is_started = hearing and any(replica["pid"] for replica in hearing["replicas"])
+    return [*status.get("stages", ()), *([status[HEARING]] if is_started else [])]

@@ -3,13 +3,14 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..deploy.schema import StageConfig
+from ..deploy.schema import StageConfig, shown_id
 from ..errors import InputError, RequestTimeoutError
 from ..media import Audio
+from ..request.media_keys import Keyed
 from ..request.outputs import CompletionOutput, OmniRequestOutput, audio_output
 from ..request.prompts import ParsedPrompt, Prompt
 from ..request.sampling_params import SamplingParams
@@ -41,6 +42,8 @@ class Ticket:
     """Gets each delta, then None when the request has ended. It must not block."""
     error: Exception | None = None
     is_streamed: bool = True
+    is_a_clip: bool = False
+    """It is no caller's request, but a clip of one, on its way through the hearing stage."""
 
     stages: list[StageConfig] = field(default_factory=list)
     sampling: list[SamplingParams] = field(default_factory=list)
@@ -53,6 +56,11 @@ class Ticket:
     media_keys: list[str] = field(default_factory=list)
     turns: list[int] = field(default_factory=list)
     """A hash of its conversation up to each of its last messages."""
+    clips: dict[str, list[Keyed | None]] = field(default_factory=dict)
+    """By kind, its items with sound, until they have been heard."""
+    words: dict[Hashable, str] = field(default_factory=dict)
+    """Of those clips, by key. A replay must get the same."""
+    heard: list[str] = field(default_factory=list)
     timeout: float = math.inf
     began: float = field(default_factory=time.perf_counter)
 
@@ -83,6 +91,10 @@ class Ticket:
     _prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     _num_cached_tokens: int = 0
     _first_ms: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def first_id(self) -> int:
+        return self.stages[0].stage_id
 
     def missing_stages(self) -> set[int]:
         """Those that need a new attempt."""
@@ -123,7 +135,7 @@ class Ticket:
             chunk = self.delivered[stage_id].new_part(chunk)
         if chunk.text or (output_type == "audio" and chunk.audio is not None and len(chunk.audio)):
             self._first_ms.setdefault(f"first_{output_type}_ms", self._elapsed_ms())
-        elif not chunk.token_ids and not chunk.last:
+        elif not (chunk.token_ids or chunk.transcript or chunk.last):
             return
         self._got_further(stage_id)
         part = CompletionOutput(
@@ -142,18 +154,21 @@ class Ticket:
             output_type,
             [part],
             finished=chunk.last,
-            stage_id=stage_id,
+            stage_id=max(stage_id, 0),
             replica_id=attempt.hop.replica if attempt else 0,
             prompt=self.prompt_text,
             prompt_token_ids=self._prompt_token_ids,
             prompt_logprobs=self._prompt_logprobs,
             num_cached_tokens=self._num_cached_tokens,
+            heard=self.heard,
+            transcript=chunk.transcript,
         )
         if chunk.last:
             del self.unfinished[stage_id]
             delta.metrics = self.metrics()
             delta.stage_durations = {
-                f"stage_{other}_gen_ms": used["gen_ms"] for other, used in self.usage.items()
+                f"stage_{shown_id(other)}_gen_ms": used["gen_ms"]
+                for other, used in self.usage.items()
             }
             delta.peak_memory_mb = self.usage.get(stage_id, {}).get("peak_memory_mb", 0.0)
         self._bytes_delivered += _size(delta)
@@ -169,13 +184,14 @@ class Ticket:
 
     def metrics(self) -> dict[str, Any]:
         num_read = len(self._prompt_token_ids or ())  # Known only if the caller gets the text.
+        first = self.usage.get(self.first_id, {})
         return {
-            "num_tokens_in": int(self.usage.get(0, {}).get("num_tokens_in", num_read)),
-            "num_tokens_out": int(self.usage.get(0, {}).get("num_tokens_out", len(self.draws[0]))),
+            "num_tokens_in": int(first.get("num_tokens_in", num_read)),
+            "num_tokens_out": int(first.get("num_tokens_out", len(self.draws[0]))),
             "audio_duration_s": self.seconds_heard,
             **self._first_ms,
             "e2e_ms": self._elapsed_ms(),
-            "stage_metrics": {str(stage_id): used for stage_id, used in self.usage.items()},
+            "stage_metrics": {str(shown_id(each)): used for each, used in self.usage.items()},
         }
 
     def _elapsed_ms(self) -> float:
@@ -199,4 +215,7 @@ class Ticket:
 def _size(delta: OmniRequestOutput) -> int:
     num_logprobs = sum(map(len, delta.outputs[0].logprobs or ()))
     audio_bytes = 0 if delta.audio is None else delta.audio.nbytes
-    return _DELTA_BYTES + _LOGPROB_BYTES * num_logprobs + audio_bytes
+    num_words = (
+        sum(len(each.words) for each in delta.transcript.segments) if delta.transcript else 0
+    )
+    return _DELTA_BYTES + _LOGPROB_BYTES * (num_logprobs + num_words) + audio_bytes

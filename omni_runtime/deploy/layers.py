@@ -14,10 +14,10 @@ import omni_deploy_configs
 from ..errors import ConfigError, InputError, suggest
 from ..hub import Repository, read_json
 from ..text_files import read_lines
-from .schema import PLATFORMS
+from .schema import HEARING, HEARING_ID, PLATFORMS
 from .yaml_text import describe, parse_yaml
 
-FILE_ONLY_KEYS = ("base_config", "stages", "platforms")
+FILE_ONLY_KEYS = ("base_config", "stages", "platforms", HEARING)
 
 _BUNDLED_FOLDER = Path(omni_deploy_configs.__file__).parent
 _STAGE_KEYWORD = re.compile(r"stage_(\d+)_(.+)")
@@ -30,13 +30,16 @@ class Layer:
     top: dict[str, Any] = field(default_factory=dict)
     stages: dict[int, dict[str, Any]] = field(default_factory=dict)
     platform: str | None = None
+    hearing: dict[str, Any] | None = None
 
     def where(self, stage_id: int | None = None, key: str = "") -> str:
         """The start of an error message about this layer."""
+        stage = HEARING if stage_id == HEARING_ID else f"stage {stage_id}"
         if self.file is None:
-            return "keyword arguments" if stage_id is None else f"keyword stage_{stage_id}_{key}"
+            keyword = f"keyword {stage.replace(' ', '_')}_{key}"
+            return "keyword arguments" if stage_id is None else keyword
         platform = f", platforms.{self.platform}" if self.platform else ""
-        return f"{self.file}{platform}" + ("" if stage_id is None else f", stage {stage_id}")
+        return f"{self.file}{platform}" + ("" if stage_id is None else f", {stage}")
 
 
 def find_deploy_file(
@@ -91,7 +94,8 @@ def file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     if path in children:
         raise ConfigError(f"base_config goes in a circle: {' -> '.join(map(str, children))}")
     top = _anchored(_read(path), path.parent)
-    base, stages, platforms = (top.pop(key, None) for key in FILE_ONLY_KEYS)
+    own = {key: top.pop(key) for key in FILE_ONLY_KEYS if key in top}
+    base, platforms = own.get("base_config"), own.get("platforms")
     layers = []
     if base is not None:
         try:
@@ -99,7 +103,7 @@ def file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
         except ConfigError as error:
             raise ConfigError(f"{path}: base_config: {error}") from None
         layers = file_layers(parent, (*children, path))
-    layers.append(_with_stages(Layer(path, top), stages))
+    layers.append(_with_stages(Layer(path, top), own))
     if not isinstance(platforms or {}, dict):
         raise ConfigError(f"{path}: platforms must map cpu or cuda to a patch")
     for platform, patch in (platforms or {}).items():
@@ -107,9 +111,9 @@ def file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
             hint = suggest(platform, PLATFORMS)
             raise ConfigError(f"{path}: unknown platform '{platform}'; {hint}")
         layer = Layer(path, platform=platform)
-        if not isinstance(patch, dict) or set(patch) != {"stages"}:
-            raise ConfigError(f"{layer.where()}: expected the one key 'stages'")
-        layers.append(_with_stages(layer, patch["stages"]))
+        if not isinstance(patch, dict) or not patch or patch.keys() - {"stages", HEARING}:
+            raise ConfigError(f"{layer.where()}: expected the key 'stages', '{HEARING}' or both")
+        layers.append(_with_stages(layer, patch))
     return layers
 
 
@@ -121,15 +125,23 @@ def keyword_layer(keywords: Mapping[str, Any]) -> Layer:
         value = _anchored(value, Path.cwd())
         if match := _STAGE_KEYWORD.fullmatch(key):
             layer.stages.setdefault(int(match[1]), {})[match[2]] = value
+        elif key == HEARING:
+            _with_stages(layer, {HEARING: value})
+        elif key.startswith(f"{HEARING}_"):
+            _with_stages(layer, {HEARING: {key.removeprefix(f"{HEARING}_"): value}})
         else:
             layer.top[key] = value
     return layer
 
 
-def _with_stages(layer: Layer, entries: Any) -> Layer:
-    if not isinstance(entries or [], list):
+def _with_stages(layer: Layer, keys: dict[str, Any]) -> Layer:
+    if HEARING in keys:
+        if not isinstance(keys[HEARING] or {}, dict) or keys[HEARING] is False:
+            raise ConfigError(f"{layer.where()}: {HEARING} must hold that stage's keys, or be {{}}")
+        layer.hearing = (layer.hearing or {}) | (keys[HEARING] or {})
+    if not isinstance(entries := keys.get("stages") or [], list):
         raise ConfigError(f"{layer.where()}: stages must be a list")
-    for position, entry in enumerate(entries or []):
+    for position, entry in enumerate(entries):
         stage_id = entry.get("stage_id") if isinstance(entry, dict) else None
         if isinstance(stage_id, str) and stage_id.isdecimal():
             stage_id = int(stage_id)

@@ -12,9 +12,10 @@ from ..errors import ConfigError, first_problem, suggest, valid_keys
 from ..imports import import_class
 from ..request.sampling_params import SamplingParams
 from ..stage import Stage
+from .hearing import hearing_layers
 from .layers import FILE_ONLY_KEYS, Layer, file_layers, find_deploy_file, keyword_layer
 from .models import model_of, revision_of
-from .schema import PLATFORMS, DeployConfig, PipelineKeys, StageConfig, StageKeys
+from .schema import HEARING_ID, PLATFORMS, DeployConfig, PipelineKeys, StageConfig, StageKeys
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -97,7 +98,10 @@ def load_deploy_config(
 
     stages = [_resolve_stage(stage_id, layers) for stage_id in _stage_ids(path, layers)]
     _check_top_keys(layers, stages, other_keywords)
-    config = DeployConfig(path, pipeline, stages)
+    own_layers = hearing_layers(layers, stages[0])
+    hearing = _resolve_stage(HEARING_ID, own_layers) if own_layers else None
+    is_named = any(layer.hearing is not None for layer in layers)
+    config = DeployConfig(path, pipeline, stages, hearing, is_named)
     _check_graph(config)
     return config
 
@@ -123,8 +127,8 @@ def _stage_ids(path: Path, layers: list[Layer]) -> list[int]:
 def _resolve_stage(stage_id: int, layers: list[Layer]) -> StageConfig:
     declaring = next(layer for layer in layers if stage_id in layer.stages)
     common = _Values(declaring.where(stage_id))
-    common.values = {"stage_id": stage_id, "name": f"stage{stage_id}"}
-    if stage_id:
+    common.values = {"stage_id": max(stage_id, 0), "name": f"stage{stage_id}"}
+    if stage_id > 0:
         common.values["input"] = stage_id - 1
     for layer in (layer for layer in layers if layer.platform is None):
         common.take(layer, _SHAREABLE_STAGE_KEYS)
@@ -133,7 +137,7 @@ def _resolve_stage(stage_id: int, layers: list[Layer]) -> StageConfig:
     if "class" not in common.values:
         _check_stage_keys(stage_id, [declaring], set(), only_near="class")
     keys = common.validate(StageKeys)
-    if keys.input not in (range(stage_id) if stage_id else [None]):
+    if keys.input not in (range(stage_id) if stage_id > 0 else [None]):
         raise common.error("input", "input must be the stage_id of an earlier stage")
     try:
         settings_model = import_class(keys.class_path, Stage, common.folders["class"]).Settings
@@ -151,7 +155,7 @@ def _resolve_stage(stage_id: int, layers: list[Layer]) -> StageConfig:
             own.take(layer, own_keys)
             own.take(layer, own_keys, stage_id)
         settings[platform] = own.validate(settings_model).model_dump()
-    return StageConfig.model_construct(**dict(keys), settings=settings)
+    return StageConfig.model_construct(**dict(keys, stage_id=stage_id), settings=settings)
 
 
 def _check_stage_keys(

@@ -1,16 +1,18 @@
 """Which process runs each stage, and on which card."""
 
+import itertools
 import logging
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import ConfigError
-from .schema import DeployConfig, StageConfig
+from .schema import HEARING_ID, DeployConfig, StageConfig
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_CARD_SHARE = 0.9
+_HEARING_SHARE = 0.02  # Of the tenth that the others leave, so that they keep their memory.
 
 
 @dataclass
@@ -22,6 +24,13 @@ class WorkerPlan:
     gpu: int | None = None
     memory_shares: dict[int, float] = field(default_factory=dict)
     """By stage id, for the stages that run on the card."""
+    checks: "WorkerPlan | None" = None
+    """One that starts late, and whose settings this one checks at the start."""
+
+    @property
+    def starts_late(self) -> bool:
+        """At its first use."""
+        return self.stages[0].stage_id == HEARING_ID
 
     @property
     def name(self) -> str:
@@ -67,8 +76,30 @@ def plan_workers(
                 if worker.gpu is not None:
                     logger.warning("There is no GPU, so %s runs on the CPU", worker.name)
                 worker.gpu = None
+        if config.hearing:
+            workers += _hearing_workers(config.hearing, workers, num_gpus)
     except ConfigError as error:
         raise ConfigError(f"{config.path}: {error}") from None
+    return workers
+
+
+def _hearing_workers(
+    stage: StageConfig, others: list[WorkerPlan], num_gpus: int
+) -> list[WorkerPlan]:
+    """Unless they name their devices, they go where stage 0 is."""
+    firsts, workers = (
+        [other for other in others if other.stages[0].stage_id == 0],
+        _replicas([stage]),
+    )
+    _check_cards(workers if num_gpus else [], num_gpus)
+    for worker, first in zip(workers, itertools.cycle(firsts)):
+        if stage.devices == "auto" and 0 in first.memory_shares:
+            worker.gpu = first.gpu
+        if not num_gpus:
+            worker.gpu = None
+        if worker.gpu is not None:
+            worker.memory_shares[HEARING_ID] = stage.gpu_memory_utilization or _HEARING_SHARE
+    firsts[0].checks = workers[0]
     return workers
 
 
@@ -99,16 +130,18 @@ def _named_cards(stage: StageConfig) -> tuple[int, ...]:
     return tuple(stage.devices)
 
 
-def _assign_cards(workers: list[WorkerPlan], num_gpus: int) -> None:
-    load = [0] * num_gpus
+def _check_cards(workers: list[WorkerPlan], num_gpus: int) -> None:
     for worker in workers:
-        if worker.gpu is not None:
-            if worker.gpu >= num_gpus:
-                raise ConfigError(
-                    f"devices puts '{worker.name}' on GPU {worker.gpu}, but only {num_gpus} "
-                    f"GPU(s) are visible, numbered from 0. Use 'devices: auto' to share them"
-                )
-            load[worker.gpu] += 1
+        if worker.gpu is not None and worker.gpu >= num_gpus:
+            raise ConfigError(
+                f"devices puts '{worker.name}' on GPU {worker.gpu}, but only {num_gpus} "
+                f"GPU(s) are visible, numbered from 0. Use 'devices: auto' to share them"
+            )
+
+
+def _assign_cards(workers: list[WorkerPlan], num_gpus: int) -> None:
+    _check_cards(workers, num_gpus)
+    load = [sum(worker.gpu == card for worker in workers) for card in range(num_gpus)]
     for worker in workers:
         if worker.gpu is None and worker.gpu_stages:
             # Sharing starts from the last card, which leaves the first stage, the largest, alone.

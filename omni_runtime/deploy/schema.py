@@ -20,8 +20,15 @@ from ..request.sampling_params import SamplingParams
 from ..stage import Stage
 
 PLATFORMS = ("cpu", "cuda")
+HEARING, HEARING_ID = "hearing", -2
+"""The stage that writes down speech has a name. Its id is no stage's number, nor the caller's."""
 
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def shown_id(stage_id: int) -> int | str:
+    """As users address the stage."""
+    return HEARING if stage_id == HEARING_ID else stage_id
 
 
 def _revision_text(value: Any) -> Any:
@@ -107,6 +114,9 @@ class DeployConfig:
     path: Path
     pipeline: PipelineKeys
     stages: list[StageConfig]
+    hearing: StageConfig | None = None
+    names_hearing: bool = False
+    """Whether the user asked for that stage. If not, only a model that cannot hear has it."""
 
     def stages_for(self, output_types: list[str]) -> list[StageConfig]:
         """The stages that make these outputs, and those that feed them."""

@@ -21,6 +21,8 @@ class Listener(Protocol):
     def on_death(self, plan: WorkerPlan, cause: str, while_starting: bool = False) -> float:
         """Returns how many seconds to wait before starting it again."""
 
+    def on_failed_wake(self, plan: WorkerPlan, cause: str) -> None: ...
+
 
 @dataclass
 class StartClock:
@@ -63,7 +65,11 @@ class Host(ABC):
     def start(
         self, config: DeployConfig, plans: list[WorkerPlan], listener: Listener, clock: StartClock
     ) -> None:
-        """Return once every stage is loaded. After an error, `close` must still be called."""
+        """Return once all are loaded that do not start late. After an error, call `close` too."""
+
+    @abstractmethod
+    def wake(self, plan: WorkerPlan) -> None:
+        """Begin to load one that starts late, and return at once. The listener hears the rest."""
 
     @abstractmethod
     def send(self, address: Address, messages: list[Message]) -> None: ...

@@ -1,11 +1,14 @@
 """Every stage on a thread of the caller's process. Chunks are handed over by reference."""
 
 import logging
+import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import DeployConfig
+from ..errors import EngineDeadError
 from ..hub import download_seconds, new_agreement
 from ..profiling.recording import Recording
 from ..wire.messages import CALLER, Address, Message
@@ -21,6 +24,8 @@ class InlineHost(Host):
     def __init__(self) -> None:
         self._workers: list[tuple[WorkerPlan, Worker]] = []
         self._by_address: dict[Address, Worker] = {}
+        self._profiled: set[int] = set()
+        self._adding, self._is_closed = threading.Lock(), False
 
     def count_gpus(self) -> int:
         import torch
@@ -40,19 +45,43 @@ class InlineHost(Host):
                 self.send(address, messages)
             return 0, 0
 
-        board, earlier_downloads = CoreBoard(bytearray(1), 0), download_seconds()
-        agree = new_agreement()
-        for plan in plans:
-            async_chunk, card = config.pipeline.async_chunk, f"cuda:{plan.gpu}"
-            worker = Worker(plan, board, send, async_chunk, card, agree, is_replaceable=False)
-            self._workers.append((plan, worker))
-            self._by_address |= dict.fromkeys(addresses_of(plan), worker)
-        clock.wait(
-            lambda: [p.name for p, w in self._workers if not w.wait_until_loaded(0.05)],
-            lambda: download_seconds() - earlier_downloads,
+        board, agree = CoreBoard(bytearray(1), 0), new_agreement()
+        self._listener, self._start_timeout = listener, clock.stage_init_timeout
+        self._make = lambda plan: Worker(
+            plan, board, send, config.pipeline.async_chunk, f"cuda:{plan.gpu}", agree, False
         )
+        self._load([plan for plan in plans if not plan.starts_late], clock)
+
+    def _load(self, plans: list[WorkerPlan], clock: StartClock) -> None:
+        earlier_downloads = download_seconds()
+        loading = [(plan, self._make(plan)) for plan in plans]
+        try:
+            clock.wait(
+                lambda: [p.name for p, w in loading if not w.wait_until_loaded(0.05)],
+                lambda: download_seconds() - earlier_downloads,
+            )
+            with self._adding:
+                if self._is_closed:
+                    raise EngineDeadError("the engine is closed")
+                for plan, worker in loading:
+                    worker.profile(True, list(self._profiled))
+                    self._by_address |= dict.fromkeys(addresses_of(plan), worker)
+                self._workers = [*self._workers, *loading]
+        except BaseException:
+            for _, worker in loading:
+                worker.stop()
+            raise
         for plan in plans:
-            listener.on_start(plan, "local")
+            self._listener.on_start(plan, "local")
+
+    def wake(self, plan: WorkerPlan) -> None:
+        def load() -> None:
+            try:
+                self._load([plan], StartClock(self._start_timeout, math.inf))
+            except Exception as error:
+                self._listener.on_failed_wake(plan, str(error))
+
+        threading.Thread(target=load, name=f"{plan.name}-start", daemon=True).start()
 
     def send(self, address: Address, messages: list[Message]) -> None:
         self._by_address[address].deliver(address[0], messages)
@@ -61,7 +90,9 @@ class InlineHost(Host):
         return self._ask_workers(Worker.status)
 
     def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, Recording]:
-        return self._ask_workers(lambda worker: worker.profile(start, stage_ids))
+        with self._adding:
+            (self._profiled.update if start else self._profiled.difference_update)(stage_ids)
+            return self._ask_workers(lambda worker: worker.profile(start, stage_ids))
 
     def _ask_workers(self, ask: Callable[[Worker], dict[int, Any]]) -> dict[Address, Any]:
         return {
@@ -71,5 +102,7 @@ class InlineHost(Host):
         }
 
     def close(self) -> None:
+        with self._adding:
+            self._is_closed = True
         for _, worker in self._workers:
             worker.stop()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ..stage import SAMPLE_RATE, Logprob
+from .transcripts import Transcript, join_transcripts
 
 if TYPE_CHECKING:
     import torch
@@ -54,6 +55,10 @@ class OmniRequestOutput:
     error_status_code: int | None = None
     num_cached_tokens: int = 0
     images: list[Any] = field(default_factory=list)
+    heard: list[str] = field(default_factory=list)
+    """The words of each clip and sound track of the prompt, if the model heard it that way."""
+    transcript: Transcript | None = None
+    """For `transcribe`: the segments and words with their times, if a hearing stage wrote them."""
 
     @property
     def text(self) -> str:
@@ -122,4 +127,6 @@ def join(deltas: list[OmniRequestOutput]) -> OmniRequestOutput:
         whole.logprobs = [entries for part in parts for entries in part.logprobs or ()]
     if last.audio is not None:
         whole.multimodal_output = audio_output([delta.audio for delta in deltas])
-    return replace(last, outputs=[whole])
+    transcripts = [delta.transcript for delta in deltas if delta.transcript]
+    transcript = join_transcripts(transcripts) if transcripts else None
+    return replace(last, outputs=[whole], transcript=transcript)

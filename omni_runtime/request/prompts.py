@@ -1,5 +1,6 @@
 """The prompt forms that callers write, read into the one form that the first stage takes."""
 
+import itertools
 import operator
 import os
 from collections.abc import Mapping
@@ -19,10 +20,11 @@ OUTPUT_TYPES = ("text", "audio")
 HEAR_VIDEOS = "use_audio_in_video"
 
 PROMPT_FORMS = ("messages", "prompt", "prompt_token_ids", "speak", "transcribe")
+TRANSCRIPTION_KEYS = ("language", "translate", "timestamps")
 PROMPT_KEYS = (
     *PROMPT_FORMS,
-    *("multi_modal_data", "mm_processor_kwargs", "modalities", "voice", "timeout", "language"),
-    "cache_salt",
+    *("multi_modal_data", "mm_processor_kwargs", "modalities", "voice", "timeout", "cache_salt"),
+    *TRANSCRIPTION_KEYS,
 )
 _USUAL_OUTPUT = {"speak": ["audio"], "transcribe": ["text"]}
 _DETAILS = ("auto", "low", "high")
@@ -52,12 +54,26 @@ class Prompt:
     """Of the clip to transcribe."""
     cache_salt: str = ""
     """Only prompts with the same one may share what a stage has cached of them."""
+    hint: str | None = None
+    """Names and spellings that the clip to transcribe may hold: the caller's `prompt`."""
+    translate: bool = False
+    """Whether the clip's words are wanted in English."""
+    timestamps: bool = False
+    """Whether the caller insists on the times of the clip's words."""
+    transcripts: dict[str, list[str | None]] = field(default_factory=dict)
+    """For a stage that cannot hear: by kind, the words of each item, or None if it is mute."""
 
     def media_items(self) -> list[Any]:
         return [item for of_kind in self.media.values() for item in of_kind]
 
     def parts(self) -> list[dict[str, Any]]:
         return [part for message in self.messages or () for part in message["content"]]
+
+    def in_order(self, by_kind: Mapping[str, list[Any]]) -> list[Any]:
+        """One value for each of some items, as the items stand in the messages, or else by kind."""
+        left = {kind: iter(values) for kind, values in by_kind.items()}
+        kinds = [part["type"] for part in self.parts() if part["type"] in left]
+        return [*(next(left[kind]) for kind in kinds), *itertools.chain(*left.values())]
 
     def image_details(self) -> list[str]:
         """For each image, how closely to look: "auto", "low" or "high"."""
@@ -87,10 +103,12 @@ def parse_prompt(given: Any) -> ParsedPrompt:
     for key in values:
         if key not in PROMPT_KEYS:
             raise InputError(f"unknown key '{key}'; {suggest(key, PROMPT_KEYS)}")
+    hint = values.pop("prompt", "") if "transcribe" in values else ""
     if sum(form in values for form in PROMPT_FORMS) != 1:
         raise InputError(f"give exactly one of {', '.join(map(repr, PROMPT_FORMS))}")
-    if "language" in values and "transcribe" not in values:
-        raise InputError("'language' goes only with 'transcribe'")
+    for key in () if "transcribe" in values else TRANSCRIPTION_KEYS:
+        if key in values:
+            raise InputError(f"'{key}' goes only with 'transcribe'")
     media = _media_by_kind(_mapping(values, "multi_modal_data"))
     if media and values.keys() & {"speak", "transcribe"}:
         raise InputError("'multi_modal_data' does not go with 'speak' or 'transcribe'")
@@ -100,8 +118,14 @@ def parse_prompt(given: Any) -> ParsedPrompt:
         prompt = Prompt(text=values["speak"], task="speak")
     elif "transcribe" in values:
         media = {"audio": [values["transcribe"]]}
-        language = _text(values.get("language", ""), "'language'")
-        prompt = Prompt(task="transcribe", language=language or None)
+        language = _text(values.get("language", ""), "'language'").strip()
+        prompt = Prompt(
+            task="transcribe",
+            language=language or None,
+            hint=_text(hint, "'prompt'").strip() or None,
+            translate=_switch(values, "translate"),
+            timestamps=_switch(values, "timestamps"),
+        )
     elif "messages" in values:
         if media:
             raise InputError("with 'messages', media go in the parts, not in 'multi_modal_data'")
@@ -146,6 +170,12 @@ def _text(value: Any, name: str) -> str:
         value.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"{name} is not valid Unicode at character {error.start}") from None
+    return value
+
+
+def _switch(values: dict[str, Any], key: str) -> bool:
+    if not isinstance(value := values.get(key, False), bool):
+        raise InputError(f"'{key}' must be true or false, not {value!r:.100}")
     return value
 
 

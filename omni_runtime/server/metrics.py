@@ -13,7 +13,8 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..deploy.schema import StageConfig
+from ..coordinator.status import stages_in_use
+from ..deploy.schema import HEARING, StageConfig
 from ..request.outputs import OmniRequestOutput
 
 _SECONDS = (0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 20, 40, 80, 160, 320)
@@ -82,7 +83,7 @@ class Metrics:
         self._reply_tokens.labels(model).inc(totals["num_tokens_out"])
         self._latency.labels(model).observe(totals["e2e_ms"] / 1000)
         for stage, used in totals["stage_metrics"].items():
-            name = self._stage_names[int(stage)]
+            name = stage if stage == HEARING else self._stage_names[int(stage)]
             self._stage_time.labels(model, stage, name).observe(used["gen_ms"] / 1000)
         for final in finals:
             labels = (model, final.stage_id, self._stage_names[final.stage_id], final.replica_id)
@@ -99,7 +100,7 @@ class Metrics:
         totals = {"in_flight": in_flight, **status.get("requests", {}), **status.get("media", {})}
         replicas = {
             (stage["stage_id"], stage["name"], index): own | {"up": own["state"] == "running"}
-            for stage in status.get("stages", ())
+            for stage in stages_in_use(status)
             for index, own in enumerate(stage["replicas"])
         }
         edges = {_ends(edge): edge for edge in status.get("edges", ())}

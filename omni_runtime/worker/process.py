@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, wait
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -67,6 +68,10 @@ class Worker:
             revision=config.revision,
             agree_on_commit=self._agree_on_commit,
         )
+        if (late := self._plan.checks) and config.stage_id == 0:
+            (own,) = late.stages
+            where = replace(context, model=own.model, revision=own.revision)
+            own.stage_class.check(own.stage_class.Settings(**late.settings_of(own)), where)
         stage_class = config.stage_class
         settings = stage_class.Settings(**self._plan.settings_of(config))
         context.share_cores()
@@ -112,10 +117,9 @@ class Worker:
         for lock in self._sending.values():  # The caller may have a chunk that is not counted yet.
             if lock.acquire(timeout=_COUNT_TIMEOUT_S):
                 lock.release()
-        devices = {stage.stage_id: self._plan.device_of(stage) for stage in self._plan.stages}
         return {
             stage_id: thread.status()
-            | {"pid": os.getpid(), "device": devices[stage_id]}
+            | {"pid": os.getpid()}
             | {"edges": {to: dict(sent) for to, sent in dict(self._edges[stage_id]).items()}}
             for stage_id, thread in self._threads.items()
         }

@@ -64,7 +64,7 @@ class StageThread:
         _fulfil(result, function)
 
     def status(self) -> dict[str, Any]:
-        return {"voices": self._voices, **self._loop.load, **self._loop.totals}
+        return {**self._facts, **self._loop.load, **self._loop.totals}
 
     def problem(self, step_timeout: float) -> str | None:
         """Why the process should be replaced, if it should."""
@@ -85,7 +85,7 @@ class StageThread:
 
     def _load(self, build: Callable[[], Stage]) -> None:
         self._stage = stage = build()
-        self._voices = stage.voices()
+        self._facts = {"voices": stage.voices(), "transcript_limits": stage.transcript_limits()}
         self._loop = StageLoop(
             self._name,
             stage,

@@ -1,40 +1,34 @@
 """From a request to a sequence for the engine. Every check comes before any model runs."""
 
 import functools
-import math
 from collections import deque
 from dataclasses import replace
-from functools import partial
 
 from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sampling.loop_penalty import LoopPenalty
 from omni_runtime.engine.sampling.loops import LoopWatch
 from omni_runtime.engine.sequence import Sequence
-from omni_runtime.request.media_keys import Keyed, keyed
+from omni_runtime.request.media_keys import keyed
 from omni_runtime.stage import Chunk, InputError, Prompt, Request, SamplingParams
 
 from ..families.family import Family
-from ..whisper.transcriber import Language, Transcriber, find_language, windows
+from ..whisper.languages import find_language
 from .layout import Layout
-from .media_cache import MediaCache, key_of
+from .media_cache import MediaCache
 from .prompt_reader import PromptReader
 
 _MOST_TOKENS_A_SECOND = 10
 _READ_ALOUD = "Read this aloud, word for word, and say nothing else:\n"
 _WRITE_DOWN = "Transcribe the {}speech in this clip. Reply with its exact words and nothing else."
+_TRANSLATE = "Translate the {}speech in this clip into English. Reply with nothing else."
+_HINT = "\nIt may hold these names and spellings: "
 
 
 class Intake:
     def __init__(
-        self,
-        family: Family,
-        engine: Engine,
-        reader: PromptReader,
-        transcriber: Transcriber,
-        cache: MediaCache,
+        self, family: Family, engine: Engine, reader: PromptReader, cache: MediaCache
     ) -> None:
-        self._family, self._engine, self._reader = family, engine, reader
-        self._transcriber, self._cache = transcriber, cache
+        self._family, self._engine, self._reader, self._cache = family, engine, reader, cache
         self._spell = functools.cache(family.spell)
 
     def take(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
@@ -69,12 +63,12 @@ class Intake:
         sequence.forced_ids = deque(reply)
         return sequence
 
-    def _dictation(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
-        language = find_language(prompt.language) if prompt.language else None
-        if self._reader.needs_transcripts(prompt):
-            text = self._transcribe(request, prompt.media["audio"][0], language)
-            return Chunk(request.request_id, text, finish_reason="stop")
-        instruction = _WRITE_DOWN.format(f"{language.name} " if language else "")
+    def _dictation(self, request: Request, prompt: Prompt) -> Sequence:
+        """For a model that hears by itself."""
+        language = find_language(prompt.language)
+        wording = _TRANSLATE if prompt.translate else _WRITE_DOWN
+        instruction = wording.format(f"{language.name} " if language else "")
+        instruction += f"{_HINT}{prompt.hint}" if prompt.hint else ""
         clip = prompt.media["audio"][0].content  # A speaker may say the same again and again.
         most_said = int(_MOST_TOKENS_A_SECOND * len(clip.samples) / clip.sample_rate)
         return self._free_reply(request, _user_turn(prompt, instruction), most_said)
@@ -96,14 +90,9 @@ class Intake:
         self._engine.check_sampling(request.sampling)
         self._engine.check_token_ids("the prompt", prompt.token_ids or [], is_input=True)
         banned = self._banned_phrases(request.sampling.bad_words)
-        read = partial(self._reader.verbatim, prompt, request.has_consumer)
-        transcribe = partial(self._transcribe, request, context=self._engine.max_model_len)
-        # The words of a clip that is held cost no run of a model.
-        unheard = read(lambda clip: transcribe(clip) if clip.content is None else "")
+        verbatim = self._reader.verbatim(prompt, request.has_consumer)
         layout = Layout(self._family, self._engine, self._cache, prompt, request)
-        model_input = layout.fit(unheard)
-        if self._reader.needs_transcripts(prompt):
-            model_input = layout.fit(read(transcribe))
+        model_input = layout.fit(verbatim)
         rows = [layout.encode(item) for item, _ in model_input.placed]
         sequence = Sequence(
             request.request_id,
@@ -119,27 +108,6 @@ class Intake:
         self._family.attach(sequence, model_input, rows)
         self._engine.scheduler.prepare(sequence)
         return sequence
-
-    def _transcribe(
-        self,
-        request: Request,
-        item: Keyed,
-        language: Language | None = None,
-        context: float = math.inf,
-    ) -> str:
-        def transcript() -> str:
-            heard, num_tokens, content = [], 0, item.require_content()
-            for window in windows(content.audio if item.has_sound_track else content):
-                with self._cache.turn(request, "transcribe"):
-                    heard.append(self._transcriber.recognise(window, language))
-                num_tokens += len(self._family.tokenise(heard[-1]))
-                if num_tokens >= context:
-                    raise InputError(
-                        f"the words of a clip take more than the context of {context} tokens"
-                    )
-            return " ".join(filter(None, heard))
-
-        return self._cache.get(key_of(item, "transcript", language), transcript)
 
     def _banned_phrases(self, words: list[str]) -> list[list[int]]:
         """Each word's tokens, at the start of a text and after a space."""

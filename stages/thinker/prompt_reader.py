@@ -1,11 +1,10 @@
 """From any prompt form to the model's own verbatim format."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from omni_runtime.request.media_keys import Keyed
 from omni_runtime.stage import InputError, Prompt
 
 from ..families.family import Family, Rendered
@@ -26,20 +25,11 @@ class PromptReader:
         self._markers = {"audio": _AUDIO_MARKER} | family.markers
         self._guard = TextGuard(family.tokenizer, self._markers.values())
 
-    def _sounds(self, prompt: Prompt) -> dict[str, list[Keyed | None]]:
-        if "audio" in self._family.markers:
-            return {}
-        tracks = [each if each.has_sound_track else None for each in prompt.media.get("video", ())]
-        return {"audio": prompt.media.get("audio", []), "video": tracks}
-
-    def needs_transcripts(self, prompt: Prompt) -> bool:
-        return any(clip for clips in self._sounds(prompt).values() for clip in clips)
-
     def plain_tokens(self, text: str) -> list[int]:
         """None is a control token, whatever the text spells."""
         return self._family.tokenise(self._guard.protect(text))
 
-    def verbatim(self, prompt: Prompt, spoken: bool, transcribe: Callable[[Keyed], str]) -> Prompt:
+    def verbatim(self, prompt: Prompt, spoken: bool) -> Prompt:
         """A prompt with `text` or `token_ids`, and a marker for each item that the model takes."""
         self._family.check_options(prompt.processor_kwargs)
         if unseen := sorted(prompt.media.keys() - self._markers.keys()):
@@ -47,12 +37,12 @@ class PromptReader:
                 f"this model takes no {unseen[0]}, only text and {', '.join(self._markers)}"
             )
         if prompt.token_ids is not None:
-            if self.needs_transcripts(prompt):
+            if prompt.transcripts:
                 raise InputError("this model hears through a transcript, so audio needs text input")
             return prompt
         heard: _Heard = {
-            kind: ((transcribe(clip) or _NO_SPEECH) if clip else None for clip in clips)
-            for kind, clips in self._sounds(prompt).items()
+            kind: (_NO_SPEECH if words == "" else words for words in transcripts)
+            for kind, transcripts in prompt.transcripts.items()
         }
         text, messages = prompt.text or "", prompt.messages
         if prompt.bare and not any(marker in text for marker in self._family.chat_markers):

@@ -18,12 +18,13 @@ from omni_runtime.stage import (
     Request,
     SamplingParams,
     StageContext,
+    TranscriptLimits,
 )
 
 from ..engine_stage import EngineStage
 from ..families.family import Family, find_family
 from ..families.modules import quieten_transformers
-from ..whisper.transcriber import DEFAULT_MODEL, Transcriber
+from ..whisper.checkpoint import DEFAULT_MODEL
 from .intake import Intake
 from .media_cache import MediaCache
 from .prompt_reader import PromptReader
@@ -60,11 +61,12 @@ class Thinker(EngineStage[Reply]):
     settings: ThinkerSettings
     tasks = ("reply", "speak", "transcribe")
     takes_media_keys = True
+    hearing_class = "omni_stages.whisper.stage:Whisper"
+    hearing_keys = ("asr_model", "asr_language")
 
     def __init__(self, settings: ThinkerSettings, context: StageContext) -> None:
         quieten_transformers()
         model, device = context.repository, torch.device(context.device)
-        transcriber = Transcriber(settings.asr_model, settings.asr_language, context)
         self._family = find_family(settings.family, model)(model, settings, device)
         self._family.tokenizer.no_truncation()
         self._family.tokenizer.no_padding()
@@ -73,7 +75,6 @@ class Thinker(EngineStage[Reply]):
             self._family,
             self._engine,
             PromptReader(self._family, settings.audio_template),
-            transcriber,
             MediaCache(settings.media_cache_bytes, context),
         )
         # The bundled file serves every family, and sets this key for those that have it.
@@ -94,6 +95,11 @@ class Thinker(EngineStage[Reply]):
         self.add(request, self.prepare(request))
         while self.has_work():
             self.step()
+
+    def transcript_limits(self) -> TranscriptLimits | None:
+        if "audio" in self._family.markers:
+            return None
+        return TranscriptLimits(self._engine.max_model_len, self.settings.media_cache_bytes)
 
     def prepare(self, request: Request) -> Sequence | Chunk:
         if request.prompt is None:

@@ -18,7 +18,7 @@ from ...profiling.recording import Recording
 from ...wire.messages import Address, Message
 from ..base import Host, Listener, StartClock, addresses_of
 from .actor import CONCURRENCY_GROUPS, SharedCommits, StageActor, make_parcel, send_to_actor
-from .placement import actor_options
+from .placement import actor_options, beside
 from .start import ray_session
 from .supervisor import ANSWER_TIMEOUT_S, Supervisor, download_seconds, require_ray
 
@@ -31,6 +31,7 @@ class RayHost(Host):
         self._by_address: dict[Address, Supervisor] = {}
         self._last_status: dict[Address, dict[str, Any]] = {}
         self._introducing = threading.Lock()
+        self._profiled: set[int] = set()
 
     def count_gpus(self) -> int:
         return int(ray.cluster_resources().get("GPU", 0))
@@ -47,21 +48,28 @@ class RayHost(Host):
         commits = SharedCommits()
         self._cleanup.callback(commits.forget)
         self._cleanup.callback(self._stop_workers)
-        for slot, plan in enumerate(plans):
+
+        def make_actor(slot: int) -> Any:
+            plan, own = plans[slot], options[slot]
+            if plan.starts_late:
+                own = own | beside(plan, self._by_address[0, 0].node_id)
             arguments = (plan, config.pipeline, (board, slot, len(plans)), path, commits)
-            make_actor = partial(actor_class.options(**options[slot]).remote, *arguments)
-            self._workers.append(Supervisor(plan, make_actor))
+            return actor_class.options(**own).remote(*arguments)
+
+        for slot, plan in enumerate(plans):
+            self._workers.append(Supervisor(plan, partial(make_actor, slot)))
             self._by_address |= dict.fromkeys(addresses_of(plan), self._workers[-1])
         import torch  # noqa: F401 (audio is returned as tensors; import it while the stages load)
 
+        early = [worker for worker in self._workers if not worker.plan.starts_late]
         clock.wait(
-            lambda: [w.plan.name for w in self._workers if not w.is_loaded(0.1 / len(plans))],
-            lambda: download_seconds(self._workers),
+            lambda: [w.plan.name for w in early if not w.is_loaded(0.1 / len(plans))],
+            lambda: download_seconds(early),
         )
-        self._introduce(*self._workers)
-        self._last_status = self._ask(self._workers, None, "status")
-        for address, worker in self._by_address.items():
-            if address not in self._last_status:
+        self._introduce(*early)
+        self._last_status = self._ask(early, None, "status")
+        for worker in early:
+            if addresses_of(worker.plan)[0] not in self._last_status:
                 raise EngineDeadError(f"'{worker.plan.name}' died while the others were starting")
         for worker in self._workers:
             worker.watch(
@@ -74,14 +82,15 @@ class RayHost(Host):
     def _introduce(self, *newcomers: Supervisor) -> None:
         """Before any route names them. One that is slow to hear of it loses what it sends them."""
         with self._introducing:
-            peers = {address: worker.actor for address, worker in self._by_address.items()}
-            calls = [worker.actor.meet.remote(peers) for worker in self._workers]
-            awaited = [
-                call
-                for call, worker in zip(calls, self._workers, strict=True)
-                if worker.is_up or worker in newcomers
-            ]
+            peers = {address: w.actor for address, w in self._by_address.items() if w.actor}
+            calls = {w: w.actor.meet.remote(peers) for w in self._workers if w.actor}
+            awaited = [call for w, call in calls.items() if w.is_up or w in newcomers]
+            if profiled := list(self._profiled):
+                awaited += [worker.actor.profile.remote(True, profiled) for worker in newcomers]
             ray.wait(awaited, num_returns=len(awaited), timeout=5 * ANSWER_TIMEOUT_S)
+
+    def wake(self, plan: WorkerPlan) -> None:
+        self._by_address[addresses_of(plan)[0]].wake()
 
     def send(self, address: Address, messages: list[Message]) -> None:
         require_ray()
@@ -94,6 +103,7 @@ class RayHost(Host):
         return self._last_status
 
     def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, Recording]:
+        (self._profiled.update if start else self._profiled.difference_update)(stage_ids)
         live = [worker for worker in self._workers if worker.is_up]
         return self._ask(live, None, "profile", start, stage_ids)
 

@@ -7,7 +7,10 @@ from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from ...deploy.placement import WorkerPlan
 from ...errors import ConfigError
@@ -38,6 +41,13 @@ def actor_options(
             on_card = {"num_gpus": share, "scheduling_strategy": bundles[plan.gpu]}
             options.append({"resources": plan.resources, **on_card})
     return options
+
+
+def beside(plan: WorkerPlan, node_id: str) -> dict[str, Any]:
+    """Options that prefer this node, which has stage 0's files, unless the plan asks for more."""
+    if plan.gpu is not None or plan.resources or plan.labels:
+        return {}
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=True)}
 
 
 def _require_node(plan: WorkerPlan) -> None:

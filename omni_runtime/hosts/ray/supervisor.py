@@ -30,7 +30,9 @@ class Supervisor:
         self._closing, self._replacing = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
         self._gpu_problem: str | None = None
-        self._launch()
+        self.actor: Any = None
+        if not plan.starts_late:
+            self._launch()
 
     def _launch(self) -> None:
         with self._replacing:  # So that `stop` cannot miss a new actor.
@@ -69,11 +71,27 @@ class Supervisor:
         """`introduce` makes a new actor and the others known to each other."""
         self._listener, self._introduce = listener, introduce
         self._heartbeat_timeout, self._start_timeout = heartbeat_timeout, start_timeout
-        self._announce()
-        self._thread = threading.Thread(
-            target=self._supervise, name=f"{self.plan.name}-supervisor", daemon=True
-        )
+        if self.actor is not None:
+            self._announce()
+            self._run(self._supervise)
+
+    def wake(self) -> None:
+        self._run(self._start_late)
+
+    def _run(self, target: Callable[[], None]) -> None:
+        name = f"{self.plan.name}-supervisor"
+        self._thread = threading.Thread(target=target, name=name, daemon=True)
         self._thread.start()
+
+    def _start_late(self) -> None:
+        """One that has never run is not tried again until a request needs it."""
+        try:
+            self._restart()
+        except Exception as error:
+            self._kill()
+            self._listener.on_failed_wake(self.plan, _cause_of(error))
+        else:
+            self._supervise()
 
     def _announce(self) -> None:
         if self._gpu_problem:
@@ -136,7 +154,8 @@ class Supervisor:
     def _kill(self) -> None:
         with suppress(RayError, EngineDeadError):
             require_ray()
-            ray.kill(self.actor)
+            if self.actor is not None:
+                ray.kill(self.actor)
 
     def stop(self) -> None:
         with self._replacing:

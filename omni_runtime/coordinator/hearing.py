@@ -1,0 +1,183 @@
+"""Has the hearing stage write down a prompt's clips, for a first stage that cannot hear.
+
+Each clip is a request of its own there, so it is recovered as any other is.
+"""
+
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from cachetools import LRUCache
+
+from ..deploy.schema import HEARING_ID, DeployConfig, StageConfig
+from ..errors import InputError
+from ..media import Audio, Video
+from ..request.media_keys import Keyed, MediaMissingError, keyed
+from ..request.outputs import OmniRequestOutput
+from ..request.prompts import ParsedPrompt, Prompt
+from ..stage import TranscriptLimits
+from .ticket import Ticket
+
+_ENTRY_BYTES = 512  # Roughly what Python needs for one, besides its text.
+_MOST_CHARACTERS_A_TOKEN = 8  # Speech has about four.
+
+
+@dataclass(eq=False)
+class _Clip:
+    ticket: Ticket
+    waiting: dict[Ticket, None] = field(default_factory=dict)
+    text: str = ""
+
+
+class Hearing:
+    """Not for several threads at once. It does nothing until `set_up` has given it a stage.
+
+    `start` takes a clip's ticket, and `on_heard` one whose prompt has all its transcripts.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[Ticket], None],
+        end: Callable[[Ticket, Exception | None], None],
+        on_heard: Callable[[Ticket], None],
+    ) -> None:
+        self._start, self._end, self._on_heard = start, end, on_heard
+        self.stage: StageConfig | None = None
+        self._limits: TranscriptLimits | None = None
+        self._under_way: dict[Hashable, _Clip] = {}
+        self._known = LRUCache[Hashable, str](0)
+
+    def set_up(self, config: DeployConfig, limits: TranscriptLimits | None) -> None:
+        """`limits` are the first stage's, or None if it takes sound itself."""
+        self._limits = limits
+        self.stage = config.hearing if limits or config.names_hearing else None
+        size = limits.cache_bytes if limits else 0
+        self._known = LRUCache(size, lambda text: _ENTRY_BYTES + len(text))
+
+    def replies_to(self, parsed: ParsedPrompt) -> bool:
+        """Whether the request needs no other stage."""
+        is_written = parsed.prompt.task == "transcribe" and parsed.modalities == ["text"]
+        return is_written and self.stage is not None
+
+    def clips_of(self, ticket: Ticket, prompt: Prompt) -> dict[str, list[Keyed | None]]:
+        """By kind, each item that has sound to write down. It hashes them, on any thread."""
+        is_needed = self._limits or prompt.task == "transcribe"
+        if not (self.stage and is_needed) or ticket.first_id == HEARING_ID:
+            return {}
+        return {
+            kind: [
+                keyed(item, prompt.cache_salt) if _has_sound(kind, item) else None for item in items
+            ]
+            for kind, items in prompt.media.items()
+            if any(_has_sound(kind, item) for item in items)
+        }
+
+    def hear(self, ticket: Ticket, prompt: Prompt) -> None:
+        """Raises `MediaMissingError` if it knows nothing of a clip that came as a key."""
+        clips = {_key(clip, prompt): clip for clip in _each(ticket.clips)}
+        ticket.words |= {key: self._known[key] for key in clips if key in self._known}
+        unheard = {key: clip for key, clip in clips.items() if key not in ticket.words}
+        sounds = {key: _sound(clip) for key, clip in unheard.items() if key not in self._under_way}
+        for key, sound in sounds.items():
+            self._under_way[key] = _Clip(self._ticket_for(key, sound, ticket, prompt))
+            self._start(self._under_way[key].ticket)
+        for key in unheard:
+            self._under_way[key].waiting[ticket] = None
+        self._finish(ticket)
+
+    def _ticket_for(self, key: Hashable, sound: Audio, parent: Ticket, prompt: Prompt) -> Ticket:
+        if prompt.task != "transcribe":
+            prompt = Prompt(task="transcribe", cache_salt=prompt.cache_salt)
+        ticket = Ticket(parent.request_id, parent.index, partial(self._take, key), is_a_clip=True)
+        ticket.stages, ticket.unfinished = [self.stage] if self.stage else [], {HEARING_ID: "text"}
+        ticket.sampling, ticket.prompt = parent.sampling, replace(prompt, media={"audio": [sound]})
+        return ticket
+
+    def _take(self, key: Hashable, ticket: Ticket, delta: OmniRequestOutput | None) -> None:
+        if (clip := self._under_way.get(key)) is None or clip.ticket is not ticket:
+            return
+        if delta is not None:
+            ticket.mark_read(delta)
+            clip.text += delta.text
+            self._refuse_if_too_long(clip)
+            return
+        del self._under_way[key]
+        if ticket.error is None:
+            with suppress(ValueError):  # It is larger than the whole cache.
+                self._known[key] = clip.text
+        for parent in clip.waiting:
+            if ticket.error is None:
+                parent.words[key] = clip.text
+                parent.usage |= ticket.usage
+                self._finish(parent)
+            else:
+                self._end(parent, ticket.error)
+
+    def _refuse_if_too_long(self, clip: _Clip) -> None:
+        """So that hours of speech are not heard to their end for a prompt that cannot fit."""
+        tokens = self._limits.tokens if self._limits else None
+        if tokens and len(clip.text) > _MOST_CHARACTERS_A_TOKEN * tokens:
+            problem = f"the words of a clip take more than the context of {tokens} tokens"
+            for parent in clip.waiting:
+                if parent.prompt and parent.prompt.task == "reply":
+                    self._end(parent, InputError(problem))
+
+    def _finish(self, ticket: Ticket) -> None:
+        prompt, words = ticket.prompt, ticket.words
+        if prompt is None or any(_key(clip, prompt) not in words for clip in _each(ticket.clips)):
+            return
+        if ticket.clips:
+            transcripts = {
+                kind: [clip and words[_key(clip, prompt)] for clip in clips]
+                for kind, clips in ticket.clips.items()
+            }
+            ticket.prompt, ticket.clips = _with_transcripts(prompt, transcripts), {}
+            ticket.heard = [text for text in prompt.in_order(transcripts) if text is not None]
+        self._on_heard(ticket)
+
+    def release(self, ticket: Ticket) -> None:
+        """A clip that no one else waits for is given up."""
+        if ticket.clips:
+            ticket.clips = {}
+            for key, clip in list(self._under_way.items()):
+                clip.waiting.pop(ticket, None)
+                if not clip.waiting:
+                    self._end(self._under_way.pop(key).ticket, None)
+
+
+def _has_sound(kind: str, item: Any) -> bool:
+    if isinstance(item, Keyed):
+        return kind == "audio" or item.has_sound_track
+    return kind == "audio" or (isinstance(item, Video) and item.audio is not None)
+
+
+def _each(clips: dict[str, list[Keyed | None]]) -> list[Keyed]:
+    return [clip for of_kind in clips.values() for clip in of_kind if clip]
+
+
+def _key(clip: Keyed, prompt: Prompt) -> Hashable:
+    return clip.key, prompt.language, prompt.hint, prompt.translate
+
+
+def _sound(clip: Keyed) -> Audio:
+    if clip.content is None:
+        raise MediaMissingError
+    return clip.content.audio if isinstance(clip.content, Video) else clip.content  # type: ignore[return-value]
+
+
+def _with_transcripts(prompt: Prompt, transcripts: dict[str, list[str | None]]) -> Prompt:
+    if prompt.task == "transcribe":  # It is to be spoken too.
+        return Prompt(text=transcripts["audio"][0], task="speak", cache_salt=prompt.cache_salt)
+    media = {kind: list(map(_without_sound, items)) for kind, items in prompt.media.items()}
+    return replace(prompt, media=media, transcripts=transcripts)
+
+
+def _without_sound(item: Any) -> Any:
+    """A stage that takes no keys is one of the user's, and gets everything."""
+    if isinstance(item, Keyed) and isinstance(item.content, Audio):
+        return replace(item, content=None)
+    if isinstance(item, Keyed) and isinstance(item.content, Video):
+        return replace(item, content=replace(item.content, audio=None))
+    return item

@@ -1,0 +1,119 @@
+"""Whisper on the engine: from a `Reading` to a sequence, and from that to a `Draft`."""
+
+import math
+from collections.abc import Generator
+
+import numpy as np
+import torch
+
+from omni_runtime.engine.engine import Engine
+from omni_runtime.engine.loading.checkpoint import open_weights
+from omni_runtime.engine.model.reader import LayerReader
+from omni_runtime.engine.sequence import CrossSpan
+from omni_runtime.engine.settings import EngineSettings
+from omni_runtime.hub import Repository
+from omni_runtime.media.voice_activity import FRAME_SAMPLES, RATE
+from omni_runtime.stage import SamplingParams
+
+from .checkpoint import GENERATION_FILE, read_config
+from .decoder import Listening, WhisperDecoder
+from .drafts import Draft, Reading
+from .encoder import ROW_SAMPLES, Encoder
+from .layers import Sizes
+from .pieces import audible
+from .rules import Rules
+from .vocabulary import Generation, Vocabulary
+
+_ENDS_EARLY_ROWS = 15
+_TOKENS_A_SECOND, _SPARE_TOKENS = 24, 24  # Some scripts take three tokens a letter.
+_WINDOWS_ON_A_CARD = 8
+
+
+class Model:
+    def __init__(
+        self, model: Repository, settings: EngineSettings, device: torch.device, card_share: float
+    ) -> None:
+        folder = model.folder(["*.json", "*.txt"])
+        sizes = read_config(folder / "config.json", Sizes)
+        self.generation = generation = read_config(folder / GENERATION_FILE, Generation)
+        self.vocabulary = Vocabulary(folder, generation)
+        quantization = settings.quantization if device.type == "cpu" else None
+        weights = open_weights(
+            model, settings.load_format, ("",), [(r"^model\.", "")], quantization
+        )
+        dtype = weights.choose_dtype(settings.dtype, device, sizes.num_parameters)
+        reader = LayerReader(weights, dtype, device)
+        self._encoder = Encoder(sizes, reader)
+        decoder = WhisperDecoder(sizes, reader, _aligned_heads(sizes, generation))
+        weights.check_all_read()
+        if device.type == "cuda":  # The usual share is made for a small checkpoint.
+            window_bytes = 2 * sizes.decoder_layers * sizes.max_source_positions * sizes.d_model
+            needed = weights.bytes_read + _WINDOWS_ON_A_CARD * window_bytes * dtype.itemsize
+            card_share = max(card_share, needed / torch.cuda.mem_get_info(device)[1])
+        # The decoder's steps differ in their windows, so no graph would fit two of them.
+        settings = settings.model_copy(update={"enforce_eager": True})
+        rules = Rules(self.vocabulary, sizes.vocab_size, device)
+        self.engine = Engine(decoder, settings, card_share, rules)
+
+    def opening(self, hint: str | None) -> list[int]:
+        """Of a long hint only the end is used, as Whisper was trained."""
+        if not hint:
+            return [self.vocabulary.start]
+        room = self.engine.max_model_len // 2 - 1
+        token_ids = self.vocabulary.encode(f" {hint[-16 * room :]}")[-room:]
+        return [self.vocabulary.previous, *token_ids, self.vocabulary.start]
+
+    def sequence_for(
+        self, name: str, reading: Reading, opening: list[int], translate: bool
+    ) -> Generator[None, None, Listening]:
+        """It yields between the encoder's layers."""
+        piece, vocabulary = reading.piece, self.vocabulary
+        states, bias = yield from self._encoder.encode(audible(piece.samples), reading.is_padded)
+        lead = []
+        if vocabulary.languages:
+            task = vocabulary.tasks["translate" if translate else "transcribe"]
+            lead = [vocabulary.languages[reading.language] if reading.language else None, task]
+        most = _SPARE_TOKENS + int(_TOKENS_A_SECOND * len(piece.samples) / RATE)
+        last_frame = int(np.flatnonzero(piece.speech)[-1]) + 1
+        return Listening(
+            name,
+            SamplingParams(temperature=reading.temperature, seed=0, max_tokens=most, logprobs=0),
+            list(opening),
+            eos_token_ids=frozenset([vocabulary.end]),
+            cross_states=[states],
+            cross_spans=[CrossSpan(0, [range(len(states))])],
+            gaze=states.new_empty(len(opening) + most + 1, len(states)),
+            bias=bias,
+            lead=lead,
+            speech_end=last_frame * FRAME_SAMPLES // ROW_SAMPLES - _ENDS_EARLY_ROWS,
+        )
+
+    def draft_of(
+        self, reading: Reading, sequence: Listening, logprobs: list[float], is_cut: bool
+    ) -> Draft:
+        vocabulary, sampled = self.vocabulary, sequence.sampled_ids
+        codes = {token: code for code, token in vocabulary.languages.items()}
+        (opening,) = sequence.opening
+        is_text = np.array(sampled) < vocabulary.end
+        sound = slice(math.ceil(len(reading.piece.samples) / ROW_SAMPLES))
+        gaze = sequence.gaze[sequence.prompt_length - 1 :, sound][: len(sampled)].float().cpu()
+        return Draft(
+            reading,
+            codes.get(sampled[0], "en"),
+            float(opening[sampled[0]] / opening[list(codes)].sum()) if codes else 1.0,
+            float(opening[vocabulary.no_speech]),
+            sampled[len(sequence.lead) :],
+            vocabulary.decode(sampled),
+            np.array(logprobs)[is_text],
+            gaze.numpy()[is_text],
+            is_cut,
+        )
+
+
+def _aligned_heads(sizes: Sizes, generation: Generation) -> list[tuple[int, int]]:
+    """Without a list, the upper layers' heads serve. A distilled model may have its teacher's."""
+    layers, heads = range(sizes.decoder_layers), range(sizes.decoder_attention_heads)
+    listed = generation.alignment_heads or []
+    if listed and all(layer in layers and head in heads for layer, head in listed):
+        return listed
+    return [(layer, head) for layer in layers[len(layers) // 2 :] for head in heads]

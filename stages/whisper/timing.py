@@ -1,0 +1,102 @@
+"""From a draft to segments and words with times, by where the model looked as it wrote them."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from omni_runtime.media.voice_activity import FRAME_SAMPLES, RATE, runs
+from omni_runtime.stage import Segment, Word
+
+from .drafts import Draft, compression_ratio
+from .encoder import ROW_SAMPLES
+from .vocabulary import Vocabulary
+
+_ROW_S, _FRAME_S = ROW_SAMPLES / RATE, FRAME_SAMPLES / RATE
+_LINGER_S = 0.5  # A subtitle stays a moment in a pause, and so does a segment.
+_HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+
+
+def first_rows(scores: np.ndarray) -> np.ndarray:
+    """Where each token begins on the best path through `[tokens, rows]` that never goes back."""
+    came_from = np.zeros(scores.shape, np.intp)
+    rows, best = np.arange(scores.shape[1]), scores[0].cumsum()
+    for token in range(1, len(scores)):
+        total = scores[token].cumsum()
+        # It may begin on the row after the last token's, or share that one.
+        entering = np.maximum(best, np.append(-np.inf, best[:-1])) - (total - scores[token])
+        peak = np.maximum.accumulate(entering)
+        came_from[token] = np.maximum.accumulate(np.where(entering == peak, rows, 0))
+        best = peak + total
+    starts, row = np.zeros(len(scores), np.intp), rows[-1]
+    for token in range(len(scores) - 1, 0, -1):
+        row = starts[token] = came_from[token, row]
+    return starts
+
+
+def segments_of(draft: Draft, vocabulary: Vocabulary, spaces_words: bool) -> list[Segment]:
+    piece, text_ids = draft.reading.piece, [t for t in draft.token_ids if t < vocabulary.end]
+    if not draft.text.strip():
+        return []
+    offset, length = piece.start / RATE, len(piece.samples) / RATE
+    gaze = draft.gaze / np.maximum(np.linalg.norm(draft.gaze, axis=0), 1e-9)
+    edges = np.append(first_rows(gaze) * _ROW_S, length)
+    talk = np.minimum(runs(piece.speech) * _FRAME_S, length)
+
+    def word(tokens: range) -> Word:
+        start, end = _within(talk, edges[tokens.start], edges[tokens.stop])
+        text = vocabulary.decode(text_ids[tokens.start : tokens.stop]).strip()
+        probability = float(np.exp(draft.logprobs[tokens.start : tokens.stop]).mean())
+        return Word(text, round(offset + start, 2), round(offset + end, 2), round(probability, 3))
+
+    phrases, done = [], 0
+    for is_text, run in itertools.groupby(draft.token_ids, lambda token: token < vocabulary.end):
+        if is_text:
+            own = list(run)
+            spans = _word_spans(own, vocabulary, spaces_words)
+            words = [word(range(done + span.start, done + span.stop)) for span in spans]
+            phrases += [(own, words)] if (words := [w for w in words if w.text]) else []
+            done += len(own)
+    between = [(a[-1].end + b[0].start) / 2 for (_, a), (_, b) in itertools.pairwise(phrases)]
+    bounds = itertools.pairwise([offset, *between, offset + length])
+    return [
+        Segment(
+            vocabulary.decode(own).strip(),
+            round(max(earliest, words[0].start - _LINGER_S), 2),
+            round(min(latest, words[-1].end + _LINGER_S), 2),
+            draft.language,
+            words,
+            own,
+            draft.avg_logprob,
+            draft.no_speech_prob,
+            compression_ratio(draft.text),
+            draft.reading.temperature,
+        )
+        for (own, words), (earliest, latest) in zip(phrases, bounds, strict=True)
+    ]
+
+
+def _within(talk: np.ndarray, start: float, end: float) -> tuple[float, float]:
+    """A path has to cross each pause, and gives it to some word. That keeps its longest part."""
+    parts = talk.clip(start, end)
+    first, last = parts[np.diff(parts).argmax()]
+    return (float(first), float(last)) if last > first else (float(start), float(end))
+
+
+def _word_spans(
+    token_ids: list[int], vocabulary: Vocabulary, spaces_words: bool
+) -> Iterator[range]:
+    """In a script without spaces, each token that ends on a whole character is a word."""
+    start = whole = 0
+    has_letter = False
+    for end in range(1, len(token_ids) + 1):
+        text = vocabulary.decode(token_ids[whole:end])
+        if text.endswith(_HALF_A_CHARACTER):
+            continue
+        is_letter = any(map(str.isalnum, text))
+        is_new = text[:1].isspace() or (is_letter and not spaces_words and not text.isascii())
+        if is_new and has_letter:
+            yield range(start, whole)
+            start, has_letter = whole, False
+        whole, has_letter = end, has_letter or is_letter
+    yield range(start, len(token_ids))
