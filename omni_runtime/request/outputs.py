@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ..stage import SAMPLE_RATE, Logprob
+from .transcript_formats import TIMED_FORMATS, render
 from .transcripts import Transcript, join_transcripts
 
 if TYPE_CHECKING:
@@ -86,13 +87,16 @@ class OmniRequestOutput:
         return asdict(self)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the text as UTF-8, or the audio in the format that the suffix names."""
+        """Write the text as UTF-8, or the audio or `transcript` in the suffix's format."""
         if self.error is not None:
             raise ValueError(f"request {self.request_id} failed, so it is not saved: {self.error}")
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         if self.audio is None:
-            path.write_text(self.text, encoding="utf-8")
+            text, suffix = self.text, path.suffix[1:].lower()
+            if self.transcript and suffix in TIMED_FORMATS:
+                text = render(suffix, text, self.transcript)
+            path.write_text(text, encoding="utf-8")
             return path
         import soundfile
 

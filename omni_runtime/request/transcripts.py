@@ -28,6 +28,8 @@ class Segment:
     no_speech_prob: float = 0.0
     compression_ratio: float = 1.0
     temperature: float = 0.0
+    language_name: str = ""
+    """In English, if the stage knows it."""
 
 
 @dataclass(frozen=True)

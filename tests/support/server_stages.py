@@ -16,6 +16,10 @@ def parrot_engine(**options):
     return AsyncOmni(deploy_config=TOY, executor="inline", **classes | options)
 
 
+def hearing_engine(**options):
+    return parrot_engine(stage_0_class="toy_ears:DeafWriter", **options)
+
+
 def sung(text):
     """The 16-bit samples that the pipeline makes of a text."""
     return np.rint(_toned(expected_audio(text)) * 2**15).astype("<i2")

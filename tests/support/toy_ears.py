@@ -56,7 +56,8 @@ def _segment(text, start, language):
         Word(word, round(start + n * share, 2), round(start + (n + 1) * share, 2), 0.5)
         for n, word in enumerate(text.split())
     ]
-    return Segment(text, start, start + 0.9, language, words, [len(text)], -0.25, 0.01, 1.5)
+    scores, name = (-0.25, 0.01, 1.5, 0.0), {"en": "English", "de": "German"}.get(language, "")
+    return Segment(text, start, start + 0.9, language, words, [len(text)], *scores, name)
 
 
 class DeafWriter(Writer):
