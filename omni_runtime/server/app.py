@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +17,23 @@ from starlette.types import ASGIApp
 from ..errors import EngineDeadError, EngineError, InputError
 from .errors import ApiError, as_api_error
 from .guard import Guard
+from .metrics import all_stages
 from .routes.chat import chat_completions
 from .routes.endpoint import Endpoint
 from .routes.fields import Fields
 from .routes.speech import speech
 from .routes.transcriptions import transcriptions
 from .service import Service
+from .settings import StageId
 from .transport.budget import Share
 from .transport.exchange import read_body
 from .transport.request_ids import RequestIds
 
-_HANDLERS = {
+_HANDLERS: dict[str, Any] = {
     "/v1/chat/completions": chat_completions,
     "/v1/audio/speech": speech,
     "/v1/audio/transcriptions": transcriptions,
+    "/v1/audio/translations": partial(transcriptions, translate=True),
 }
 _PLAYGROUND = Path(__file__).with_name("playground")
 _PAGE_HEADERS = {
@@ -48,6 +52,7 @@ _PAGE_TYPES = {
     ".svg": "image/svg+xml",
 }
 _HEALTH_WAIT_S = 0.8  # Kubernetes gives a probe one second.
+_Stages = Sequence[StageId] | None
 
 
 def build_app(service: Service, on_loopback: bool) -> ASGIApp:
@@ -112,9 +117,10 @@ def _add_operations(app: FastAPI, service: Service) -> None:
         try:
             await service.omni.check_health()
             with suppress(TimeoutError):
-                stages = (await asyncio.wait_for(service.status(), _HEALTH_WAIT_S))["stages"]
+                stages = all_stages(await asyncio.wait_for(service.status(), _HEALTH_WAIT_S))
                 replicas = [replica for stage in stages for replica in stage["replicas"]]
-                if all(replica["state"] == "running" for replica in replicas):
+                # The hearing stage starts beside a server that is up. It is idle if that failed.
+                if all(replica["state"] in ("running", "starting") for replica in replicas):
                     return {"status": "healthy"}
         except EngineDeadError as error:
             told = as_api_error(error, request.scope["request_id"])
@@ -136,11 +142,11 @@ def _add_operations(app: FastAPI, service: Service) -> None:
 
 
 class _ProfileRequest(Fields):
-    stages: list[int] | None = None
+    stages: list[StageId] | None = None
 
 
 def _add_profiling(app: FastAPI, service: Service) -> None:
-    async def stages(request: Request, usual: Sequence[int] | None = None) -> Sequence[int] | None:
+    async def stages(request: Request, usual: _Stages = None) -> _Stages:
         share = Share(service.budget)
         try:
             body = await read_body(request.headers, request.receive, share)

@@ -13,7 +13,6 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..coordinator.status import stages_in_use
 from ..deploy.schema import HEARING, StageConfig
 from ..request.outputs import OmniRequestOutput
 
@@ -52,7 +51,7 @@ _OF_EDGES: _Table = {
 class Metrics:
     def __init__(self, model: str, stages: list[StageConfig]) -> None:
         self._model = model
-        self._stage_names = {stage.stage_id: stage.name for stage in stages}
+        self._stage_names = {str(each.stage_id): each.name for each in stages} | {HEARING: HEARING}
         self._registry = CollectorRegistry()
         disable_created_metrics()  # They would be a further series beside each counter.
 
@@ -67,6 +66,7 @@ class Metrics:
         self._prompt_tokens = make(Counter, "prompt_tokens", "Tokens read")
         self._reply_tokens = make(Counter, "generation_tokens", "Tokens written")
         self._audio = make(Counter, "audio_seconds", "Speech made", *_REPLICA)
+        self._transcribed = make(Counter, "transcribed_seconds", "Sound written down")
         self._latency = timing("e2e_request_latency", "From a request's start to its end")
         self._first_text = timing("time_to_first_text", "Time to first text", *_REPLICA)
         self._first_audio = timing("time_to_first_audio", "Time to first audio", *_REPLICA)
@@ -83,10 +83,13 @@ class Metrics:
         self._reply_tokens.labels(model).inc(totals["num_tokens_out"])
         self._latency.labels(model).observe(totals["e2e_ms"] / 1000)
         for stage, used in totals["stage_metrics"].items():
-            name = stage if stage == HEARING else self._stage_names[int(stage)]
+            name = self._stage_names[stage]
             self._stage_time.labels(model, stage, name).observe(used["gen_ms"] / 1000)
         for final in finals:
-            labels = (model, final.stage_id, self._stage_names[final.stage_id], final.replica_id)
+            stage = HEARING if final.transcript else final.stage_id
+            labels = (model, stage, self._stage_names[str(stage)], final.replica_id)
+            if final.transcript:
+                self._transcribed.labels(model).inc(final.transcript.duration)
             is_audio = final.final_output_type == "audio"
             if (first_ms := totals.get(f"first_{final.final_output_type}_ms")) is not None:
                 first = self._first_audio if is_audio else self._first_text
@@ -100,7 +103,7 @@ class Metrics:
         totals = {"in_flight": in_flight, **status.get("requests", {}), **status.get("media", {})}
         replicas = {
             (stage["stage_id"], stage["name"], index): own | {"up": own["state"] == "running"}
-            for stage in stages_in_use(status)
+            for stage in all_stages(status)
             for index, own in enumerate(stage["replicas"])
         }
         edges = {_ends(edge): edge for edge in status.get("edges", ())}
@@ -122,6 +125,10 @@ class Metrics:
                 if key in values:
                     family.add_metric([self._model, *map(str, place)], values[key])
             yield family
+
+
+def all_stages(status: dict[str, Any]) -> list[dict[str, Any]]:
+    return [*status.get("stages", ()), *filter(None, [status.get(HEARING)])]
 
 
 def _ends(edge: dict[str, Any]) -> tuple[Any, ...]:

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
 RESPONSE_STYLES = ("openai", "vllm-omni")
+StageId = int | Literal["hearing"]
 
 
 class ServerSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=True):
@@ -33,4 +35,4 @@ class ServerSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docst
     """for requests to finish after SIGTERM (default: %(default)s)"""
     response_style: str = "openai"
     enable_profiler: bool = False
-    profiler_stages: Sequence[int] | None = None
+    profiler_stages: Sequence[StageId] | None = None

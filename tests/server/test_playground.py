@@ -9,10 +9,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import soundfile
+from client_calls import clip
 from helpers import TOY, chat, live_counts, wait_until
 from playwright.sync_api import expect, sync_playwright
-from server_stages import parrot_engine
+from server_stages import hearing_engine, parrot_engine
 from serving import serving
+from toy_ears import Ears
 from toy_stages import Writer, expected_audio
 
 from omni_runtime import AsyncOmni, InputError
@@ -142,7 +144,7 @@ def test_a_picture_gets_the_engines_text_and_speech(visit, tiny_vlm, tiny_voice,
     options = {"executor": "inline", "voice": tiny_voice, "stage_0_devices": "cpu"}
     with AsyncOmni(tiny_vlm, **options) as omni, serving(omni) as server:
         page = visit(server)
-        expect(page.locator(".stage b")).to_have_text(["thinker", "talker", "token2wav"])
+        expect(page.locator(".stage b")).to_have_text(["hearing", "thinker", "talker", "token2wav"])
         expect(page.locator("#voice option")).to_have_text(["tiny"])
         page.locator("#files").set_input_files(tmp_path / "house.png")
         page.get_by_label("Max tokens").fill("30")
@@ -273,6 +275,24 @@ def test_markup_stays_text_and_a_refused_turn_can_be_mended(visit, echo):
     expect(alert).to_contain_text("stage 'writer' failed")
     expect(page.locator(".reply .text").last).to_have_text("half")
     assert page.evaluate("scheduled.length") == 0
+
+
+def test_what_was_heard_stands_under_its_own_recording(visit, monkeypatch):
+    words = {100: [MARKUP], 200: ["Second."], 300: []}
+    monkeypatch.setattr(Ears, "recognise", lambda _, samples, __: words[len(samples)])
+    with hearing_engine() as omni, serving(omni) as server:
+        page = visit(server)
+        expect(page.locator(".stage .state").first).to_have_text("not loaded")
+        page.locator("#speak").uncheck()
+        for turn, lengths in enumerate([[100], [], [200, 300]], 1):
+            files = [{"name": "a.wav", "mimeType": "audio/wav", "buffer": clip(n)} for n in lengths]
+            page.locator("#files").set_input_files(files)
+            ask(page, "Well?")
+            await_replies(page, turn)
+        shown = [
+            turn.locator(".heard li").all_inner_texts() for turn in page.locator(".user").all()
+        ]
+        assert shown == [[f"“{MARKUP}”"], [], ["“Second.”", "No words were heard."]]
 
 
 def let_it_record(page):

@@ -168,17 +168,22 @@ def test_a_voice_is_a_name_on_offer_or_a_clip(server):
     assert [len(request.voice.samples) for request in Parrot.requests[-3:]] == [700] * 3
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI is retiring translations.
 def test_transcriptions(server):
     create = server.client.audio.transcriptions.create
     assert create(model="omni", file=clip(900_000)).text == "900000 None "
     assert create(model="omni", file=clip(9), language="de", response_format="text") == "9 de \n"
+    assert create(model="omni", file=clip(9), prompt="Zoë").usage.output_tokens == 2
+    assert Parrot.requests[-1].prompt.hint == "Zoë"
+    server.client.audio.translations.create(model="omni", file=clip(9))
+    assert Parrot.requests[-1].prompt.translate
     *deltas, done = create(model="omni", file=clip(9), stream=True)
     assert ([delta.delta for delta in deltas], done.text) == (["9 ", "None "], "9 None ")
     for fields, problem in [
         ({"file": b"junk"}, "cannot decode the audio"),
         ({"file": b""}, "the file is empty"),
-        ({"response_format": "srt"}, "needs time stamps"),
-        ({"timestamp_granularities": ["word"]}, "'timestamp_granularities' is not supported"),
+        ({"response_format": "srt"}, "hears by itself, and gives no times"),
+        ({"response_format": "verbose_json"}, "add the hearing stage"),
         ({"temperature": "warm"}, "temperature"),
     ]:
         with pytest.raises(openai.BadRequestError, match=problem):

@@ -11,6 +11,7 @@ from client_calls import SPOKEN, clip, events
 from helpers import media, write_video
 from server_stages import user
 from serving import serving
+from toy_ears import EARS, Ears
 
 from omni_runtime import AsyncOmni, SamplingParams
 from omni_runtime.request.outputs import join
@@ -22,7 +23,7 @@ from omni_runtime.server.routes.speech import SpeechRequest
 @pytest.fixture(scope="module")
 def server(tiny_vlm, tiny_voice):
     options = {"executor": "inline", "voice": tiny_voice, "stage_0_devices": "cpu"}
-    with AsyncOmni(tiny_vlm, **options) as omni, serving(omni) as server:
+    with AsyncOmni(tiny_vlm, **options, **EARS) as omni, serving(omni) as server:
         yield server
 
 
@@ -48,12 +49,7 @@ def check_samples(data, expected):
 
 
 def test_a_picture_a_clip_and_a_video_give_what_the_python_api_does(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "omni_stages.whisper.transcriber.without_silence", lambda samples: [samples]
-    )
-    monkeypatch.setattr(
-        "omni_stages.whisper.transcriber.Transcriber.recognise", lambda _, s, __: f"{len(s)}"
-    )
+    monkeypatch.setattr(Ears, "recognise", lambda _, samples, __: [f"{len(samples)}"])
     sample_image().save(picture := io.BytesIO(), "png")
     video, sound = write_video(tmp_path / "a.mp4", sample_video(3), 2).read_bytes(), clip(900)
     files = {"image": picture.getvalue(), "audio": sound, "video": video}
@@ -80,6 +76,7 @@ def test_a_picture_a_clip_and_a_video_give_what_the_python_api_does(server, tmp_
         assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [2] * 9
         total = sum(entry.logprob for entry in choice.logprobs.content)
         assert total == pytest.approx(text.outputs[0].cumulative_logprob, abs=1e-3)
+    assert whole.heard == streamed.heard == text.heard == ["900"]
     assert whole.usage.total_tokens == len(text.prompt_token_ids) + 9
     assert server.client.audio.transcriptions.create(model="omni", file=sound).text == "900"
 

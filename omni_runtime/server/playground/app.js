@@ -2,7 +2,7 @@
 
 import { preview, restoreAttachments, takeAttachments, toPart } from "./attachments.js";
 import { getJson, hasKey, setKey, streamChat } from "./client.js";
-import { byId, fromTemplate, showError } from "./dom.js";
+import { byId, element, fromTemplate, showError } from "./dom.js";
 import { finishRecording } from "./recorder.js";
 import { Reply } from "./reply.js";
 import { watchStages } from "./stages.js";
@@ -14,6 +14,8 @@ const input = byId("prompt");
 const log = byId("log");
 
 let history = [];
+/** How many of its clips and sound tracks the server last heard. */
+let heardInHistory = 0;
 /** The turn that is streaming or being spoken: `{ aborter, done }`. */
 let turn = null;
 let followReply = true;
@@ -91,11 +93,16 @@ async function answer(text, attachments, signal) {
 
   const message = { role: "user", content: [] };
   let failed = false;
+  let numHeard = heardInHistory;
   try {
     message.content = await Promise.all(attachments.map(toPart));
     if (text) message.content.push({ type: "text", text });
     watchStages();
-    for await (const chunk of streamChat(requestFor(message), signal)) reply.add(chunk);
+    for await (const chunk of streamChat(requestFor(message), signal)) {
+      if (chunk.heard) showHeard(question, attachments, chunk.heard);
+      numHeard = chunk.heard?.length ?? numHeard;
+      reply.add(chunk);
+    }
     reply.view.ariaBusy = "false";
     setActivity("Speaking…");
     await Promise.race([reply.player?.ended(), stopped]);
@@ -117,8 +124,19 @@ async function answer(text, attachments, signal) {
     if (failed || signal.aborted) reply.show(failed ? "Failed" : "Stopped");
     reply.finish();
     history.push(message, { role: "assistant", content: reply.text.trim() });
+    heardInHistory = numHeard;
   }
   setActivity("");
+}
+
+/** `heard` covers the whole conversation. Each clip is in it, but not each video. */
+function showHeard(question, attachments, heard) {
+  const count = (...kinds) => attachments.filter(({ kind }) => kinds.includes(kind)).length;
+  const own = Math.min(Math.max(heard.length - heardInHistory, count("audio")), count("audio", "video"));
+  for (const words of heard.slice(heard.length - own)) {
+    const textContent = words.trim() ? `“${words.trim()}”` : "No words were heard.";
+    question.querySelector(".heard").append(element("li", { textContent, dir: "auto" }));
+  }
 }
 
 function setActivity(text) {
@@ -131,6 +149,7 @@ async function newChat() {
   await stop();
   for (const media of log.querySelectorAll("[src]")) URL.revokeObjectURL(media.src);
   history = [];
+  heardInHistory = 0;
   log.replaceChildren();
   showError("");
   input.focus();

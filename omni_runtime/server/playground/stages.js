@@ -18,7 +18,10 @@ export async function watchStages() {
   asking = true;
   let busy = !byId("stop").disabled;
   try {
-    if (!document.hidden) busy = render((await getJson("status")).stages) || busy;
+    if (!document.hidden) {
+      const { hearing, stages } = await getJson("status");
+      busy = render(hearing ? [hearing, ...stages] : stages) || busy;
+    }
     setText(byId("stages-note"), "");
   } catch (error) {
     before = null;
@@ -56,6 +59,8 @@ function stateOf(replicas) {
     const affected = replicas.filter((replica) => replica.state === down).length;
     return [down, affected < replicas.length ? `${affected} of ${replicas.length} ${down}` : down];
   }
+  if (replicas.every(({ state }) => state === "starting")) return ["restarting", "loading"];
+  if (replicas.every(({ state }) => state === "idle")) return ["idle", "not loaded"];
   const total = (key) => replicas.reduce((sum, replica) => sum + replica[key], 0);
   const load = ["running", "waiting"].filter(total).map((key) => `${total(key)} ${key}`);
   return load.length ? ["busy", load.join(", ")] : ["idle", "idle"];

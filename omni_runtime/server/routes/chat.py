@@ -77,6 +77,7 @@ class _Reply:
         self._expires_at = int(time.time()) + TRANSCRIPT_LIFETIME_S
         self._texts: list[str] = []
         self._finals: list[OmniRequestOutput] = []
+        self._heard: dict[str, list[str]] = {}
 
     @property
     def text(self) -> str:
@@ -110,16 +111,20 @@ class _Reply:
             }
             choice["audio_metadata"] = self._audio_metadata(audio.num_samples)
         totals = {"usage": self._usage(), "metrics": self._finals[-1].metrics}
-        return self._head | {"choices": [choice]} | totals
+        return self._head | {"choices": [choice]} | totals | self._heard
 
     async def stream(self, deltas: _Deltas, exchange: Exchange) -> None:
         audio = AudioStream(self._format)
         opening: dict[str, Any] = {"role": "assistant", "content": "" if self._written else None}
         if self._has_audio_field:
             opening["audio"] = {"id": self.audio_id, "data": "", "transcript": ""}
-        unsent = [self._event(opening)]
+        unsent = []
         async for delta in deltas:
-            if (samples := self._take(delta)) is None:
+            samples = self._take(delta)
+            if opening:
+                unsent.append(self._event(opening, beside=self._heard))
+                opening = {}
+            if samples is None:
                 unsent.append(self._text_event(delta.outputs[0]))
             elif len(samples) or delta.finished:
                 unsent.append(await self._audio_event(audio, samples, delta.finished))
@@ -130,8 +135,8 @@ class _Reply:
         if self._has_audio_field:
             last = {"data": "", "transcript": "", "expires_at": self._expires_at}
             unsent.append(self._event({"audio": last}, "audio"))
-        metrics = self._finals[-1].metrics
-        unsent.append(self._event({}, metrics=metrics, **ending(self._finals)))
+        metrics = {"metrics": self._finals[-1].metrics}
+        unsent.append(self._event({}, beside=metrics, **ending(self._finals)))
         if self._with_usage:
             unsent.append(event(self._head | {"choices": [], "usage": self._usage()}))
         await exchange.end(b"".join(unsent) + END_OF_EVENTS)
@@ -140,6 +145,8 @@ class _Reply:
         """Note a delta. Returns its samples, if it is audio."""
         if delta.finished:
             self._finals.append(delta)
+        if delta.heard:
+            self._heard = {"heard": delta.heard}
         if (audio := delta.audio) is not None:
             return audio.numpy()
         self._texts.append(delta.text)
@@ -169,14 +176,12 @@ class _Reply:
         return self._event({"content": content}, "audio", audio_metadata=metadata)
 
     def _event(
-        self, delta: dict[str, Any], modality: str = "text", metrics: Any = None, **more: Any
+        self, delta: dict[str, Any], modality: str = "text", beside: Any = None, **more: Any
     ) -> bytes:
         choice = {"index": 0, "delta": delta, "finish_reason": None, **more}
-        chunk = {**self._head, "choices": [choice]}
+        chunk = {**self._head, "choices": [choice], **(beside or {})}
         if self._vllm_style:
             chunk["modality"] = modality
-        if metrics:
-            chunk["metrics"] = metrics
         return event(chunk)
 
     def _logprobs(self, part: CompletionOutput) -> list[dict[str, Any]]:
