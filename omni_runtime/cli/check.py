@@ -4,6 +4,7 @@ import argparse
 
 from ..deploy.loader import load_deploy_config
 from ..deploy.placement import plan_workers
+from ..deploy.schema import HEARING, shown_id
 from ..errors import ConfigError
 from ..hosts.inline import InlineHost
 from .flags import add_config_flags
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--num-gpus cannot be negative")
     rows = [
         (
-            stage.stage_id,
+            shown_id(stage.stage_id),
             stage.name,
             plan.replica,
             process,
@@ -38,9 +39,12 @@ def run(args: argparse.Namespace) -> int:
         for process, plan in enumerate(plan_workers(config, config.stages, num_gpus))
         for stage in plan.stages
     ]
-    table = [_HEADER, *([str(cell) for cell in row] for row in sorted(rows))]
+    rows.sort(key=lambda row: (row[0] == HEARING, row))
+    table = [_HEADER, *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     print(f"{config.path} is valid. Placement on {num_gpus} GPU(s):")
     for row in table:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+    if config.hearing and not config.names_hearing:
+        print("The hearing stage is started only for a model that cannot hear by itself.")
     return 0

@@ -11,6 +11,7 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from ..api.omni import Omni
 from ..deploy.yaml_text import parse_yaml
+from ..server.settings import StageId
 
 API_KEY_VARIABLE = "OMNI_RUNTIME_API_KEY"
 STARTING = "Starting the stages. A first run downloads their weights."
@@ -29,6 +30,7 @@ def flag_type(annotation: Any, expected: str) -> Callable[[str], Any]:
 
 
 positive_int = flag_type(PositiveInt, "a whole number of 1 or more")
+_stage = flag_type(StageId, "a stage's number, or 'hearing'")
 
 
 def _override(text: str) -> tuple[str, Any]:
@@ -78,7 +80,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write a timeline and torch traces; for serve, offer the routes that do",
     )
-    add("--profiler-stages", type=int, nargs="+", metavar="ID", help="profile only these stages")
+    add("--profiler-stages", type=_stage, nargs="+", metavar="ID", help="profile only these stages")
 
 
 @contextmanager

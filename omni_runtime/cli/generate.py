@@ -3,29 +3,24 @@
 import argparse
 import os
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..api.base import keywords_in
 from ..errors import InputError
-from ..jobs.contents import Contents
 from ..jobs.cuts import ending_of, why_cut
-from ..jobs.fingerprints import Fingerprints
-from ..jobs.folder import OutputFolder
-from ..jobs.job import Job
-from ..jobs.requests import Requests, Shared
-from ..jobs.results import SUFFIXES, Record, Results
+from ..jobs.requests import Shared
+from ..jobs.results import SUFFIXES, Record
 from ..jobs.rows import file_rows, folder_rows
-from ..jobs.settings import settings_hash
 from ..media.sources import local_path
 from ..request.outputs import OmniRequestOutput
-from ..request.prompts import HEAR_VIDEOS, MEDIA_KINDS, OUTPUT_TYPES, parse_modalities
+from ..request.prompts import HEAR_VIDEOS, MEDIA_KINDS
 from ..request.sampling_params import SamplingParams
-from .flags import add_engine_flags, positive_int, start_engine
+from .flags import add_engine_flags, start_engine
+from .job import add_job_flags, run_job
 
 _SAMPLING_FLAGS = {
     "max_tokens": int,
@@ -38,16 +33,10 @@ _SAMPLING_FLAGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="one request each")
-    parser.add_argument(
-        "--input",
-        type=_named_path,
-        metavar="PATH",
-        help="run a job that can be resumed: a text file with a prompt on each line, a JSON Lines "
-        "file of requests, or a folder of media with one PROMPT to ask about each",
-    )
-    parser.add_argument("--max-in-flight", type=positive_int, default=64, metavar="ROWS")
-    parser.add_argument(
-        "--redo-changed", action="store_true", help="replace the results of rows that have changed"
+    add_job_flags(
+        parser,
+        "a text file with a prompt on each line, a JSON Lines file of requests, or a folder of "
+        "media with one PROMPT to ask about each",
     )
     for kind in MEDIA_KINDS:
         parser.add_argument(
@@ -127,28 +116,11 @@ def _run_job(args: argparse.Namespace, shared: Shared) -> int:
     for part in shared.media:
         if (path := local_path(part[part["type"]])) and not path.is_file():
             raise InputError(f"--{part['type']}: there is no file '{path}'")
-    keywords, contents = keywords_in(args) | dict(args.set), Contents()
-    outputs = parse_modalities(keywords.get("output_modalities")) or list(OUTPUT_TYPES)
-    pipeline_flags = [
-        args.model and args.model.rstrip("/"),
-        args.deploy_config,
-        sorted(args.output_modalities or OUTPUT_TYPES),
-    ]
-    fingerprints = Fingerprints(shared, settings_hash(keywords, contents), contents, pipeline_flags)
-    with OutputFolder(args.output_dir) as folder, closing(contents):
-        job = Job(Requests(args.input, read_rows, shared), fingerprints, Results(folder), outputs)
-        failures = job.run(partial(start_engine, args), args.max_in_flight, args.redo_changed)
-    return 1 if failures else 0
+    return run_job(args, read_rows, shared)
 
 
 def _media_part(kind: str, source: str) -> dict[str, str]:
     return {"type": kind, kind: source}
-
-
-def _named_path(text: str) -> Path:
-    if not text:  # It would mean the whole working directory.
-        raise argparse.ArgumentTypeError("expected a path, not an empty string")
-    return Path(text)
 
 
 def _prompt(text: str, shared: Shared) -> dict[str, Any]:

@@ -29,7 +29,7 @@ _Origin = Annotated[
     BeforeValidator(lambda text: text.lower().removesuffix("/")),
 ]
 _Domain = Annotated[str, Field(pattern=r"(?-u)^(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*$")]
-_KeysByStage = Json[dict[Annotated[str, Field(pattern=r"^\d+$")], dict[str, Any]]]
+_KeysByStage = Json[dict[Annotated[str, Field(pattern=r"^(\d+|hearing)$")], dict[str, Any]]]
 
 _port = flag_type(Annotated[int, Field(ge=0, lt=2**16)], "a port from 0 to 65535")
 _seconds = flag_type(Annotated[float, Field(ge=0, allow_inf_nan=False)], "a number of seconds")
@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
     args.model = args.model or args.model_tag
     del args.trust_remote_code
     overrides = {
-        f"stage_{stage}_{key}": value
+        f"{'stage_' * stage.isdecimal()}{stage}_{key}": value
         for stage, keys in args.stage_overrides.items()
         for key, value in keys.items()
     }

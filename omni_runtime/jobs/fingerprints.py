@@ -25,8 +25,14 @@ class Fingerprints:
     contents: Contents
     pipeline_flags: list[Any]
     """The model, deploy file and outputs, as release 0.1.0 hashed them."""
+    hearing: str
+    """Settings that count only for a row that may have sound."""
 
-    def of(self, row: Row, media: list[str]) -> str:
+    def _settings_for(self, parsed: ParsedPrompt | None) -> str:
+        may_be_heard = parsed and parsed.prompt.media.keys() & {"audio", "video"}
+        return self.settings + (self.hearing if may_be_heard else "")
+
+    def of(self, row: Row, parsed: ParsedPrompt | None, media: list[str]) -> str:
         request = {"voice": self.shared.voice} | given(row.fields)
         for key in ("metadata", "timeout", "cache_salt"):
             request.pop(key, None)
@@ -34,7 +40,8 @@ class Fingerprints:
             request["sampling_params"] = plain(self.shared.sampling | given(own))
         if isinstance(own := request.get("mm_processor_kwargs", {}), dict):
             request["mm_processor_kwargs"] = plain(self.shared.processor_kwargs | own)
-        return ":".join([short_hash([request, self.shared.media]), self.settings, *media])
+        settings = self._settings_for(parsed)
+        return ":".join([short_hash([request, self.shared.media]), settings, *media])
 
     def compare(self, stored: str, row: Row, parsed: ParsedPrompt | None) -> _Verdict:
         """What differs, if anything, and whether all of the row's media can be read.
@@ -46,9 +53,9 @@ class Fingerprints:
         old_request, old_settings, *old_media = stored.split(":")
         media = [] if parsed is None else self.contents.of_request(parsed)
         is_readable = parsed is not None and UNREADABLE not in media
-        if old_request != self.of(row, []).partition(":")[0]:
+        if old_request != self.of(row, parsed, []).partition(":")[0]:
             return "another request, or other flags for it", is_readable
-        if old_settings != self.settings:
+        if old_settings != self._settings_for(parsed):
             return "another model or other settings", is_readable
         pairs = zip(old_media, media, strict=False)
         if len(media) > len(old_media) or any(new not in (old, UNREADABLE) for old, new in pairs):

@@ -23,7 +23,7 @@ from ..errors import InputError
 _WORK, _ASIDE = ".omni-runtime-work", "set-aside"
 # What an unfinished job of release 0.1.0 leaves. It did not note which files it wrote.
 _WORK_WITHOUT_NOTES = ".omni-runtime-partial"
-_DRAFT_NAME = re.compile(r"[0-9a-f]{32}\.(txt|wav|jsonl)")
+_DRAFT_NAME = re.compile(r"[0-9a-f]{32}\.(txt|wav|srt|vtt|jsonl?)")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 

@@ -24,6 +24,7 @@ from .requests import Request, Requests
 from .results import SUFFIXES, Record, Results
 from .rows import Row
 from .survey import Plan, Survey
+from .transcripts import timed_formats, what_was_heard
 
 _Start = Callable[[], AbstractContextManager[Omni]]
 
@@ -130,19 +131,20 @@ class Job:
         except (InputError, EngineGenerateError) as failure:
             error = str(failure).removeprefix("prompt 0: ")
         about_row: Record = {"id": row.id, "source": row.place, "error": error}
-        about_row["fingerprint"] = self.fingerprints.of(row, media)
+        about_row["fingerprint"] = self.fingerprints.of(row, request[0] if request else None, media)
         if "metadata" in row.fields:
             about_row["metadata"] = row.fields["metadata"]
         reply: Record = {}
         drafts = []
         for item in items:
-            kind = item.final_output_type
-            drafts.append(draft := self.results.folder.draft(stem + SUFFIXES[kind], item.save))
+            for kind in (item.final_output_type, *timed_formats(row.fields)):
+                drafts.append(draft := self.results.folder.draft(stem + SUFFIXES[kind], item.save))
+                reply |= {f"{kind}_file": draft.name, f"{kind}_sha256": draft.sha256}
             if item.audio is None:
                 reply["text"] = item.text
             else:
                 reply["audio_seconds"] = round(item.metrics["audio_duration_s"], 3)
-            reply |= ending_of(item) | {f"{kind}_file": draft.name, f"{kind}_sha256": draft.sha256}
+            reply |= ending_of(item) | what_was_heard(item, row.fields)
         if drafts:
             self.results.folder.note(drafts)
         return _Answer(about_row, reply, drafts)

@@ -11,8 +11,9 @@ from ..media.sources import local_path
 from ..request.prompts import MEDIA_KINDS, PROMPT_FORMS, PROMPT_KEYS, ParsedPrompt, parse_prompt
 from ..request.sampling_params import SamplingParams
 from .rows import Row
+from .transcripts import timed_formats
 
-_KEYS = (*PROMPT_KEYS, *MEDIA_KINDS, "id", "text", "sampling_params", "metadata")
+_KEYS = (*PROMPT_KEYS, *MEDIA_KINDS, "id", "text", "sampling_params", "metadata", "formats")
 
 Request = tuple[ParsedPrompt, SamplingParams]
 
@@ -55,7 +56,9 @@ def build_request(fields: dict[str, Any], folder: Path, shared: Shared) -> Reque
     for key in fields:
         if key not in _KEYS:
             raise InputError(f"unknown key '{key}'; {suggest(key, _KEYS)}")
-    row = given(fields | {"metadata": None})
+    row = given(fields | {"metadata": None, "formats": None})
+    if timed_formats(fields):
+        row["timestamps"] = True
     sampling, options = row.pop("sampling_params", {}), row.get("mm_processor_kwargs", {})
     if not isinstance(sampling, dict) or not isinstance(options, dict):
         raise InputError("'sampling_params' and 'mm_processor_kwargs' must be JSON objects")
@@ -70,7 +73,7 @@ def build_request(fields: dict[str, Any], folder: Path, shared: Shared) -> Reque
         parts += [
             {"type": kind, kind: item} for item in (items if isinstance(items, list) else [items])
         ]
-    is_plain = "prompt" in row and "multi_modal_data" not in row
+    is_plain = "prompt" in row and not row.keys() & {"multi_modal_data", "transcribe"}
     if parts or "text" in row:
         text = row.pop("text") if "text" in row else row.pop("prompt") if is_plain else ""
         if row.keys() & {"messages", "prompt", "prompt_token_ids", "multi_modal_data"}:

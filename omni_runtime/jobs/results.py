@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..request.transcript_formats import TIMED_FORMATS
 from .folder import OutputFolder, flush_to_disk
 
 FORMAT_VERSION = 1
-SUFFIXES = {"text": ".txt", "audio": ".wav"}
+SUFFIXES = {"text": ".txt", "audio": ".wav"} | {name: f".{name}" for name in TIMED_FORMATS}
 _LOG = "results.jsonl"
 _LINE_START = b'{"version": 1, "id": '
 

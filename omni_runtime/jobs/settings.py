@@ -5,13 +5,14 @@ defaults are mixed in: a new release with other defaults makes no result stale.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import omni_deploy_configs
 
 from ..deploy.layers import Layer, file_layers, find_deploy_file, keyword_layer
-from ..deploy.schema import PLATFORMS
+from ..deploy.schema import HEARING_ID, PLATFORMS
 from ..request.prompts import OUTPUT_TYPES, parse_modalities
 from .contents import Contents, short_hash
 
@@ -40,9 +41,7 @@ def settings_hash(keywords: Mapping[str, Any], contents: Contents) -> str:
     """`keywords` are those that `Omni` gets. Moving a value between them and a file keeps it."""
     keywords = dict(keywords)
     outputs = parse_modalities(keywords.pop("output_modalities", None)) or OUTPUT_TYPES
-    files = file_layers(find_deploy_file(keywords.pop("deploy_config", None), None, None))
-    bundled = [layer for layer in files if _is_bundled(layer)]
-    own = [*(layer for layer in files if not _is_bundled(layer)), keyword_layer(keywords)]
+    bundled, own = _layers(keywords)
 
     shared = _merged(own, None, None)
     scopes = {"all": shared}
@@ -53,11 +52,29 @@ def settings_hash(keywords: Mapping[str, Any], contents: Contents) -> str:
     chosen = {layer.file.stem for layer in bundled if layer.file and _decides_anything(layer)}
     if bundled and bundled[0].file and shared.get(("model",)):
         chosen.discard(bundled[0].file.stem)  # It follows from the model, named or not.
-    described = {
+    return short_hash([sorted(outputs), sorted(chosen), _described(scopes, contents)])
+
+
+def hearing_hash(keywords: Mapping[str, Any], contents: Contents) -> str:
+    """Of the hearing stage's own section. It is empty if nothing there decides a result."""
+    _, layers = _layers(dict(keywords))
+    own = [replace(layer, top={}, stages={HEARING_ID: layer.hearing or {}}) for layer in layers]
+    scopes = {platform: _merged(own, HEARING_ID, platform) for platform in PLATFORMS}
+    return short_hash(_described(scopes, contents)) if any(scopes.values()) else ""
+
+
+def _layers(keywords: dict[str, Any]) -> tuple[list[Layer], list[Layer]]:
+    """The bundled ones, and the user's."""
+    files = file_layers(find_deploy_file(keywords.pop("deploy_config", None), None, None))
+    own = [*(layer for layer in files if not _is_bundled(layer)), keyword_layer(keywords)]
+    return [layer for layer in files if _is_bundled(layer)], own
+
+
+def _described(scopes: Mapping[str, _Values], contents: Contents) -> dict[str, Any]:
+    return {
         scope: {".".join(key): _by_content(key, value, contents) for key, value in values.items()}
         for scope, values in scopes.items()
     }
-    return short_hash([sorted(outputs), sorted(chosen), described])
 
 
 def plain(value: Any) -> Any:

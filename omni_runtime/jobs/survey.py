@@ -20,6 +20,7 @@ from .names import Stems
 from .requests import Requests
 from .results import SUFFIXES, Record, Results, files_of
 from .rows import Row
+from .transcripts import timed_formats
 
 _Compared = tuple[Row, ParsedPrompt | None, str | None, bool]
 
@@ -138,6 +139,7 @@ class Survey:
     def _make_way(self, row: Row, stem: str, parsed: ParsedPrompt | None) -> None:
         plan, stored = self._plan, self._stored.get(row.id)
         outputs = [] if parsed is None else parsed.modalities or self._outputs
+        outputs = outputs and [*outputs, *timed_formats(row.fields)]
         for kind, suffix in SUFFIXES.items():
             name, path = stem + suffix, self._folder.path / f"{stem}{suffix}"
             is_leaving = name in plan.remove or name in plan.set_aside

@@ -36,6 +36,12 @@ def test_check_prints_the_placement(capsys):
     ]
 
 
+def test_check_names_the_hearing_stage(capsys):
+    assert main(["check", str(TOY), "--set", "hearing_class=toy_ears:Ears"]) == 0
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert [row.split()[0] for row in rows] == ["0", "1", "2", "hearing"]
+
+
 def test_check_reports_an_error_in_one_line(write_yaml, capsys):
     path = write_yaml("base_config: vlm_voice\nvoise: x")
     assert main(["check", str(path)]) == 1

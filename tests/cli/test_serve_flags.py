@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from ipaddress import ip_network
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,15 +16,19 @@ def serve(monkeypatch):
     """Gives the engine's overrides and the server's settings."""
     seen = []
 
-    def stop(overrides, settings, *_):
-        seen.extend([overrides, settings])
+    def stop(omni, settings, *_):
+        omni.warm_up.assert_called_once()
+        seen.extend([omni.overrides, settings])
         raise ConfigError("far enough")
 
     def run(*flags):
         assert main(["serve", "--port", "0", "--executor", "inline", *flags]) == 1
         return seen
 
-    monkeypatch.setattr("omni_runtime.AsyncOmni.from_cli_args", lambda _, **keys: nullcontext(keys))
+    def start(_, **overrides):
+        return nullcontext(Mock(overrides=overrides))
+
+    monkeypatch.setattr("omni_runtime.AsyncOmni.from_cli_args", start)
     monkeypatch.setattr("omni_runtime.server.transport.listener.Server", stop)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     for name in ("OMNI_RUNTIME_API_KEY", "VLLM_API_KEY"):
@@ -57,6 +62,12 @@ def test_each_flag_reaches_its_setting(serve, tmp_path, monkeypatch):
     }
 
 
+def test_the_hearing_stage_goes_by_its_name(serve):
+    flags = '--profiler-stages 0 hearing --stage-overrides {"hearing":{"a":1}}'
+    overrides, settings = serve(*flags.split())
+    assert (overrides, settings.profiler_stages) == ({"hearing_a": 1}, [0, "hearing"])
+
+
 @pytest.mark.parametrize(
     ("flag", "values"),
     [
@@ -66,6 +77,7 @@ def test_each_flag_reaches_its_setting(serve, tmp_path, monkeypatch):
         ("--allowed-local-media-path", ["", "no/such/folder"]),
         ("--allowed-media-domains", ["https://cdn.test", "é.test", "*", "cdn.test\n"]),
         ("--max-request-bytes", ["0", "1.5", "64MB"]),
+        ("--profiler-stages", ["ears"]),
         ("--media-timeout", ["-1", "nan", "inf"]),
         ("--stage-overrides", ["{", "[]", '{"first": {}}', '{"0": 1}']),
     ],

@@ -16,7 +16,7 @@ from job_runs import contents, records, write_rows
 from PIL import Image
 
 from omni_runtime import Omni
-from omni_runtime.cli import generate, main
+from omni_runtime.cli import flags, main
 
 OLD_MARKER = ".omni-runtime-partial"
 IDS = ["a", "A", "b", "c/d"]
@@ -65,7 +65,7 @@ def restore(folder, files, is_marked):
 @pytest.fixture
 def one_engine(seen, monkeypatch):
     with Omni(deploy_config=TOY, executor="inline") as omni:
-        monkeypatch.setattr(generate, "start_engine", lambda _: nullcontext(omni))
+        monkeypatch.setattr("omni_runtime.cli.job.start_engine", lambda _: nullcontext(omni))
         monkeypatch.setattr(os, "fsync", lambda _: None)
         yield
 
@@ -166,13 +166,13 @@ def test_an_edited_result_is_the_users(job, tmp_path, capsys):
 
 
 def test_files_that_change_while_the_job_runs_are_kept(job, tmp_path, monkeypatch):
-    def start_engine(args, start=generate.start_engine):
+    def start_engine(args, start=flags.start_engine):
         for name in ("000001.txt", "000002.wav"):
             (tmp_path / "out" / name).write_text("mine")
         return start(args)
 
     job(write_rows(tmp_path / "p.txt", "a"))
-    monkeypatch.setattr(generate, "start_engine", start_engine)
+    monkeypatch.setattr("omni_runtime.cli.job.start_engine", start_engine)
     status, results = job(write_rows(tmp_path / "p.txt", "xyz"), "--redo-changed")
     assert (status, ["overwrite" in str(r["error"]) for r in results]) == (1, [True, True, False])
     files = contents(tmp_path / "out")

@@ -11,12 +11,13 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from client_calls import clip
 from helpers import TOY
 from job_runs import records, write_rows
 
 import omni_deploy_configs
 from omni_runtime import EngineDeadError, Omni
-from omni_runtime.cli import generate, main
+from omni_runtime.cli import main
 from omni_runtime.deploy import layers
 from omni_runtime.jobs import contents
 
@@ -46,7 +47,7 @@ def is_stale(seen, tmp_path, monkeypatch, capsys):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setattr(
-        generate, "start_engine", lambda _: Omni(deploy_config=TOY, executor="inline")
+        "omni_runtime.cli.job.start_engine", lambda _: Omni(deploy_config=TOY, executor="inline")
     )
     write_files(FILES)
 
@@ -87,6 +88,7 @@ STALE = [
 FRESH = [
     "--set max_num_seqs=2 --set stage_0_max_num_batched_tokens=9 --max-in-flight 1",
     "--set stage_0_devices=cpu --set stage_1_num_replicas=2 --executor inline",
+    "--set hearing_quantization=none",  # The row has no sound.
     "--set request_timeout=9 --init-timeout 9 --log-stats",
     "--set 'media_io_kwargs={image: {max_bytes: 9}}'",
     "--set stage_1_speed=2.0 --set max_model_len=99 --model model/",
@@ -120,6 +122,21 @@ def test_what_makes_a_result_stale(is_stale, change):
 )
 def test_two_ways_to_choose_a_pipeline(is_stale, first, then, expected):
     assert (is_stale(first), is_stale(then)) == (False, expected)
+
+
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [
+        ("--set hearing={} --set hearing_num_replicas=2 --set hearing_devices=cpu", False),
+        ("--set hearing_quantization=none", True),
+        ("--set hearing_model=./model", True),
+        ("--deploy-config ears.yaml", True),
+    ],
+)
+def test_the_hearing_section_counts_for_a_row_with_sound(is_stale, then, expected):
+    ears = "base_config: vlm_voice\nplatforms: {cpu: {hearing: {asr_language: de}}}"
+    write_files({"r.jsonl": '{"audio": "a.wav"}', "a.wav": clip(900), "ears.yaml": ears})
+    assert (is_stale(), is_stale(then)) == (False, expected)
 
 
 def test_the_order_of_settings_counts_where_it_decides(is_stale):

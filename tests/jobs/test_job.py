@@ -228,9 +228,7 @@ def test_a_rerun_does_only_what_is_missing(job, seen, tmp_path, monkeypatch):
     seen.clear()
     assert job(source) == (0, first)
     assert len(seen) == 2
-    monkeypatch.setattr(
-        "omni_runtime.cli.generate.start_engine", lambda _: pytest.fail("it started")
-    )
+    monkeypatch.setattr("omni_runtime.cli.job.start_engine", lambda _: pytest.fail("it started"))
     assert job(source) == (0, first)
 
 
