@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Generic, TypeVar
 
 import numpy as np
 from cachetools import LRUCache
@@ -36,21 +37,24 @@ REPLAY_OVERLAP_S = 0.25
 class PiperSettings(StageSettings):
     voice: str = "en_US-ljspeech-medium"
     voices: tuple[str, ...] = ()
-    """Others on offer. They are fetched at the start."""
+    """Others on offer. They are fetched at the start, and each language's first is loaded."""
+
+
+_Half = TypeVar("_Half")
 
 
 @dataclass(kw_only=True)
-class Speech:
+class Speech(Generic[_Half]):
     """One request's place in the queue."""
 
-    jobs: deque[Callable[[], np.ndarray]] = field(default_factory=deque)
+    jobs: deque[tuple[_Half, Callable[[], np.ndarray]]] = field(default_factory=deque)
+    """Each with its voice, which can change while the reply's language is in doubt."""
     finish_reason: str | None = None
     """Set once the input has ended."""
     playback: Playback = field(default_factory=Playback)
     held: bool = False
 
 
-_Half = TypeVar("_Half")
 _Speech = TypeVar("_Speech", bound=Speech)
 
 
@@ -63,12 +67,18 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
             context.model or _REPOSITORY, context.revision, context.agree_on_commit
         )
         self._offered: dict[str, VoiceFiles] = {}
+        self.voice_by_language: dict[str, str] = {}
+        """As the settings write it. The default comes first."""
         for voice in (settings.voice, *settings.voices):
             files = find_voice(voice, self._repository)
             if self._offered.setdefault(files.name, files) != files:
                 raise ConfigError(f"two of the voices are called '{files.name}'")
             self.check_voice(files)
-        self._default = self.load_half(self._offered[self.voices()[0]])
+            self.voice_by_language.setdefault(files.language, voice)
+        self._kept: dict[str, _Half] = {}
+        for voice in self.voice_by_language.values():
+            name = Path(voice).name.removesuffix(".onnx")
+            self._kept[voice] = self._kept[name] = self.load_half(self._offered[name])
         self._others: LRUCache[str, _Half] = LRUCache(_CACHED_VOICES)
         self._loading = threading.Lock()
 
@@ -77,7 +87,7 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         """This stage's part of a voice."""
 
     @abstractmethod
-    def to_chunk(self, request_id: str, speech: _Speech, result: np.ndarray) -> tuple[Chunk, float]:
+    def to_chunk(self, request_id: str, half: _Half, result: np.ndarray) -> tuple[Chunk, float]:
         """A job's result as a chunk, and its length in seconds. Called in the jobs' order."""
 
     def check_voice(self, files: VoiceFiles) -> None:
@@ -100,12 +110,15 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
     def prepare(self, request: Request) -> _Half:
         if not isinstance(request.voice, str | None):
             raise InputError("voice: Piper cannot clone a clip; give a voice's name or .onnx file")
-        if request.voice is None or request.voice in (self.settings.voice, self.voices()[0]):
-            return self._default
+        return self.half_of(self.settings.voice if request.voice is None else request.voice)
+
+    def half_of(self, voice: str) -> _Half:
+        if voice in self._kept:
+            return self._kept[voice]
         with self._loading:
-            if request.voice not in self._others:
-                self._others[request.voice] = self._load(request.voice)
-            return self._others[request.voice]
+            if voice not in self._others:
+                self._others[voice] = self._load(voice)
+            return self._others[voice]
 
     def has_work(self) -> bool:
         return any((s.jobs or s.finish_reason) and not s.held for s in self.speeches.values())
@@ -119,12 +132,11 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
     def step(self) -> list[Chunk]:
         """Run one job per free core, for the listeners who are closest to running dry."""
         taken = self._take_jobs(min(self.context.share_cores(), _MAX_PARALLEL_JOBS))
-        results = self._pool.map(lambda entry: entry[1](), taken)
+        results = self._pool.map(lambda entry: entry[2](), taken)
         chunks = []
-        for (request_id, _), result in zip(taken, results, strict=True):
-            speech = self.speeches[request_id]
-            chunk, seconds = self.to_chunk(request_id, speech, result)
-            speech.playback.add(seconds)
+        for (request_id, half, _), result in zip(taken, results, strict=True):
+            chunk, seconds = self.to_chunk(request_id, half, result)
+            self.speeches[request_id].playback.add(seconds)
             chunks.append(chunk)
         for request_id, speech in list(self.speeches.items()):
             if speech.finish_reason and not speech.jobs:
@@ -132,7 +144,7 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
                 self.drop(request_id)
         return chunks
 
-    def _take_jobs(self, count: int) -> list[tuple[str, Any]]:
+    def _take_jobs(self, count: int) -> list[tuple[str, _Half, Callable[[], np.ndarray]]]:
         free = [entry for entry in self.speeches.items() if not entry[1].held]
         by_urgency = sorted(free, key=lambda entry: entry[1].playback.rank)
         candidates = [
@@ -142,7 +154,7 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
             # A first job goes alone, or it would wait for its longer successors.
             if depth < (len(speech.jobs) if speech.playback.due else min(len(speech.jobs), 1))
         ]
-        return [(request_id, speech.jobs.popleft()) for request_id, speech in candidates[:count]]
+        return [(request_id, *speech.jobs.popleft()) for request_id, speech in candidates[:count]]
 
     def drop(self, request_id: str) -> None:
         self.speeches.pop(request_id, None)

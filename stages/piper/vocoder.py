@@ -15,6 +15,8 @@ from .fast_convs import with_fast_convolutions
 from .graph import VoiceGraph, open_session
 from .voices import VoiceFiles
 
+_NO_SAMPLES = np.zeros(0, np.float32)
+
 
 class VocoderSettings(PiperSettings):
     first_chunk_frames: PositiveInt = 32
@@ -40,11 +42,12 @@ class VocoderHalf:
 
 
 @dataclass
-class _Sound(Speech):
+class _Sound(Speech[VocoderHalf]):
     half: VocoderHalf
     resampler: soxr.ResampleStream
-    first_needed_frame: int
-    """In a replay, what comes before it was heard already."""
+    resampled_rate: int
+    unneeded_s: float
+    """In a replay: how much more was heard already."""
     frames_queued: int = 0
 
 
@@ -58,9 +61,12 @@ class PiperVocoder(PiperStage[VocoderHalf, _Sound]):
     def add(self, request: Request, prepared: VocoderHalf) -> None:
         resampler = soxr.ResampleStream(prepared.sample_rate, SAMPLE_RATE, 1)
         heard_s = request.samples_delivered / SAMPLE_RATE
-        first_needed = int((heard_s - REPLAY_OVERLAP_S) * prepared.sample_rate / prepared.hop)
         self.speeches[request.request_id] = _Sound(
-            prepared, resampler, first_needed, playback=Playback(heard_s)
+            prepared,
+            resampler,
+            prepared.sample_rate,
+            unneeded_s=heard_s - REPLAY_OVERLAP_S,
+            playback=Playback(heard_s),
         )
 
     def receive(self, chunk: Chunk) -> None:
@@ -68,7 +74,9 @@ class PiperVocoder(PiperStage[VocoderHalf, _Sound]):
         sound.finish_reason = chunk.finish_reason
         if (latent := chunk.tensors.get("latent")) is None:
             return
-        start, frames = 0, latent.shape[1]
+        if (voice := chunk.tensors.get("voice")) is not None:
+            sound.half = self.half_of(voice.tobytes().decode())
+        half, start, frames = sound.half, 0, latent.shape[1]
         while start < frames:
             # Long windows are cheaper, but a listener can wait for one only with audio in hand.
             window = self.settings.first_chunk_frames + sound.frames_queued // 2
@@ -76,16 +84,24 @@ class PiperVocoder(PiperStage[VocoderHalf, _Sound]):
             # A short remainder joins this window: alone it would cost more in context than in work.
             end = frames if frames - start < 1.5 * window else start + window
             sound.frames_queued += end - start
-            if sound.frames_queued <= sound.first_needed_frame:
-                sound.jobs.append(partial(np.zeros, (end - start) * sound.half.hop, np.float32))
+            sound.unneeded_s -= (end - start) * half.hop / half.sample_rate
+            if sound.unneeded_s >= 0:
+                sound.jobs.append((half, partial(np.zeros, (end - start) * half.hop, np.float32)))
             else:
-                sound.jobs.append(partial(sound.half.decode, latent, start, end))
+                sound.jobs.append((half, partial(half.decode, latent, start, end)))
             start = end
 
-    def to_chunk(self, request_id: str, speech: _Sound, result: np.ndarray) -> tuple[Chunk, float]:
-        audio = speech.resampler.resample_chunk(result)
+    def to_chunk(
+        self, request_id: str, half: VocoderHalf, result: np.ndarray
+    ) -> tuple[Chunk, float]:
+        sound, tail = self.speeches[request_id], _NO_SAMPLES
+        if half.sample_rate != sound.resampled_rate:
+            tail = sound.resampler.resample_chunk(_NO_SAMPLES, last=True)
+            sound.resampler = soxr.ResampleStream(half.sample_rate, SAMPLE_RATE, 1)
+            sound.resampled_rate = half.sample_rate
+        audio = np.concatenate([tail, sound.resampler.resample_chunk(result)])
         return Chunk(request_id, audio=audio), len(audio) / SAMPLE_RATE
 
     def last_chunk(self, request_id: str, speech: _Sound) -> Chunk:
-        tail = speech.resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        tail = speech.resampler.resample_chunk(_NO_SAMPLES, last=True)
         return Chunk(request_id, audio=tail, finish_reason=speech.finish_reason)

@@ -10,6 +10,7 @@ from omni_runtime.hub import Repository
 from omni_runtime.stage import ConfigError
 
 _NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)")
+_LANGUAGE_CODES = {"cmn": "zh", "nb": "no"}
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,12 @@ class VoiceFiles:
     @property
     def name(self) -> str:
         return self.graph.stem
+
+    @property
+    def language(self) -> str:
+        """That of its phonemiser, such as "en"."""
+        code = str(self.config.get("espeak", {}).get("voice", "")).lower().partition("-")[0]
+        return _LANGUAGE_CODES.get(code, code)
 
     @property
     def sample_rate(self) -> int:

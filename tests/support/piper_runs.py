@@ -15,11 +15,12 @@ NO_NOISE = {"noise_scale": 0, "noise_w_scale": 0}
 REPOSITORY = "rhasspy/piper-voices"
 
 
-def make_stages(voice, cores=1, repository=None, **talker_settings):
+def make_stages(voice, cores=1, repository=None, voices=(), **talker_settings):
+    shared = {"voice": str(voice), "voices": voices}
     context = StageContext(repository, share_cores=lambda: cores)
     return (
-        PiperTalker(PiperTalker.Settings(voice=str(voice), **talker_settings), context),
-        PiperVocoder(PiperVocoder.Settings(voice=str(voice), max_chunk_frames=40), context),
+        PiperTalker(PiperTalker.Settings(**shared, **talker_settings), context),
+        PiperVocoder(PiperVocoder.Settings(**shared, max_chunk_frames=40), context),
     )
 
 

@@ -1,9 +1,9 @@
 import random
+import textwrap
 
 import pytest
 
 from omni_stages.speech.pieces import Segmenter
-from omni_stages.speech.plain_words import english_prices
 
 OPENING = "Hello. Listen. "  # Uses up the two short pieces with which a reply starts.
 
@@ -29,10 +29,53 @@ def test_the_first_piece_does_not_break_off_on_a_little_word():
     assert pieces("今天天气很好，我们去公园。") == ["今天天气很好，", "我们去公园。"]
 
 
-def test_prices_are_said_as_people_say_them():
-    assert english_prices("$5.99, €1, £0.50, $2.5 million, $1,200.00.") == (
-        "5 dollars 99, 1 euro, 50 pence, 2.5 million dollars, 1,200 dollars."
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("$2.5B", "$5 Million", "USD 20", "$2 to 3 billion", "Dr. Smith", "J. K. Lee", "Fig. 3"),
+        *(
+            "3:30 p.m. Monday",
+            "July 4, 1976",
+            "4th of July 1976",
+            "Mar. 3",
+            "Henry VIII",
+            "1 1/2 cups",
+        ),
+        *("1 000 000", "50 km/h", "5 million km", "8 fl oz", "20 °C", "5 - 10", "(212) 555-0198"),
+        *("7 - 2 = 5", "x + y = z", "5! = 120", r"$2 \times 3$", r"\frac{a b}{c d}"),
+    ],
+)
+def test_no_cut_falls_inside_a_written_form(form):
+    for count in (*range(1, 17), *range(74, 82)):
+        text = "word " * count + form + " and so on"
+        assert any(form.replace(".", "") in piece.replace(".", "") for piece in pieces(text)), count
+
+
+@pytest.mark.parametrize("width", [32, 40, 55, 72])
+def test_wrapping_changes_nothing(width):
+    text = (
+        "The old bridge over the river in New York was designed by Dr. Ann Smith, who had come "
+        "from Paris in 1984. It cost $5 million and is 2 km long, e.g. Longer than most. Is it "
+        "safe? Yes."
     )
+    for marks in ({}, {"initial_indent": "- ", "subsequent_indent": "  "}):
+        assert pieces(textwrap.fill(text, width, **marks)) == pieces(text)
+    assert pieces(textwrap.indent(textwrap.fill(text, width), "> ")) == pieces(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Hello!\n", "Hello!"),
+        ("# A title\n", "A title."),
+        ("Here are some:\n", "Here are some:"),
+        ("**One two three four f", "One two three four,"),
+        ("[One two three four f", "One two three four,"),
+        ("1. You can use `p", "1. You can use,"),
+    ],
+)
+def test_marks_do_not_hold_up_the_first_piece(text, expected):
+    assert Segmenter(first_words=4).feed(text) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -46,11 +89,11 @@ def test_prices_are_said_as_people_say_them():
         ('He said "stop." Then he left.', ['He said "stop."', "Then he left."]),
         ("It was in 1969. So was I. Yes.", ["It was in 1969.", "So was I.", "Yes."]),
         ("The answer is A. It is right.", ["The answer is A.", "It is right."]),
-        ("A. Paris\nTake vitamin C. Eat it.", ["A. Paris.", "Take vitamin C. Eat it."]),
+        ("A. Paris\nTake vitamin C. Eat it.", ["A. Paris,", "Take vitamin C. Eat it."]),
         ("The U.S. Army is on Main St. The end.", ["The U.S Army is on Main St.", "The end."]),
-        ("2**3 == 3*(4+5), x*y", ["2**3 == 3*(4+5), x y."]),
+        ("2**3 == 3*(4+5), x*y", ["2**3 == 3*(4+5), x*y."]),
         ("In 1995[2] or 1990.[1] Then love❤️you", ["In 1995 2 or 1990.", "Then love you."]),
-        ('(**Ann**\'s "*own*")', ['(Ann\'s "own")']),
+        ('(**Ann**\'s "*own*")', ['(Ann\'s "own").']),
         (f'See [docs](http://x/{"a/" * 99} "Title") now<br />', ["See docs now."]),
         ("```hello``` at <https://a.org>.", ["hello at https://a.org."]),
         ("यह घर है। वह कौन؟ ok", ["यह घर है।", "वह कौन؟", "ok."]),
@@ -59,8 +102,20 @@ def test_prices_are_said_as_people_say_them():
         ("1. First\n2. Second", ["1. First.", "2. Second."]),
         ("**Done.** Next ~~not~~ up.", ["Done.", "Next not up."]),
         ("> Read [the docs](http://x.y/a_(b)). ![A cat](c.png)", ["Read the docs.", "A cat."]),
-        ("| a | b |\n|---|:-:|\n|1|2|", ["a b.", "1 2."]),
-        ("```python\nx = 2 * 3\n```\n---\nOk<br>", ["x = 2 * 3.", "Ok."]),
+        ("| a | b |\n|---|:-:|\n|1|2|", ["a, b.", "1, 2."]),
+        ("```python\nx = 2 * 3\n```\n---\nOk<br>", ["Ok."]),
+        ("1. Run:\n   ~~~\n   ls ```\n\n   ~~~\n2. Wait\n```\nrm", ["1. Run:", "2. Wait."]),
+        ("    Indented text is\n    not code", ["Indented text is not code."]),
+        ("It was built in\n1984. Then\r\n\r\nsold", ["It was built in 1984.", "Then.", "sold."]),
+        (
+            "Title\n===\n- [x] one\n  more\n• two  \nthree",
+            ["Title.", "one more.", "two.", "three."],
+        ),
+        ("Apples\nPears\nName | Age\nann", ["Apples,", "Pears,", "Name, Age.", "ann."]),
+        ("A [link\nwraps](a.b) and [this](is open", ["A link wraps and this(is open."]),
+        (f"![A dot](data:image/png;base64,{'QUJD' * 999}) is red", ["A dot is red."]),
+        ('<p>A <a href="x">b</a></p>c <!-- d e --> `<div>` <name>', ["A b.", "c <div> name."]),
+        ("&lt;3 &#36;5 \\# &bogus; C# #1 #tag ~5", ["<3 $5 # &bogus; C# #1 tag ~5."]),
         ("Nice 🙂 day\x00 at -5°C [[k]]", ["Nice day at -5°C k."]),
     ],
 )
@@ -83,21 +138,11 @@ def test_pieces_are_bounded_and_lose_nothing(text):
 @pytest.mark.parametrize("seed", range(20))
 def test_cuts_depend_on_the_text_alone(seed):
     rng = random.Random(seed)
-    words = [
-        "Dr.",
-        "3.14",
-        "the",
-        "Cat",
-        "sat.",
-        "well,",
-        "**bold**",
-        "\n",
-        "1.",
-        "[a",
-        "b](c)",
-        "。",
-    ]
-    text = " ".join(rng.choices(words, k=200))
+    words = (
+        "Dr. 3.14 the Cat sat. well, **bold** 1. [a b](c) 。 ``` &amp; <br> | $5 - # > p.m. ]( IV"
+    )
+    parts = rng.choices(words.split(), k=200)
+    text = "".join(part + rng.choice([" ", " ", " ", "", "\n", "\r\n"]) for part in parts)
     segmenter, found, start = Segmenter(first_words=4), [], 0
     while start < len(text):
         end = start + rng.randint(0, 9)
