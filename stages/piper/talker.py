@@ -12,8 +12,8 @@ from omni_runtime.playback import Playback
 from omni_runtime.stage import Chunk, Request, StageContext, derive_seed
 
 from ..speech.language import ENOUGH_CHARACTERS, LanguageGuesser
-from ..speech.pieces import Segmenter
 from ..speech.reading import words_to_say
+from ..speech.segmenter import Segmenter
 from .base import REPLAY_OVERLAP_S, PiperSettings, PiperStage, Speech
 from .graph import VoiceGraph, open_session
 from .phonemes import open_phonemiser

@@ -14,6 +14,8 @@ from .characters import ordinary_form
 
 WRAP = "\v"
 """Stands for a line's end inside a paragraph. A newline is the end of a block."""
+MARK = "\f"
+"""Stands for a space before a mark: the next word is not yet known, but the last one has ended."""
 
 
 class _Parser(MarkdownIt):
@@ -41,6 +43,8 @@ _SPAN = re.compile(
 )
 _SPAN_OPENERS = "*~#!\\&[]<"
 _MAX_LINE_START, _MAX_TARGET, _MAX_SPAN = 100, 300, 500
+# Not Markdown, but models write it. Its closing fence would silence all that follows.
+_LATE_FENCE = re.compile(r"[^`]+\s```\w*\s*")
 _OTHER_ITEM = re.compile(r"[A-Fa-f][.)] |[•◦‣·←-⯿\U0001f000-\U0001faff]")
 
 
@@ -98,7 +102,10 @@ class PlainText:
         text = opening + line.finish()
         if self._fence and tail.rstrip().endswith(self._fence):
             self._fence = ""
-        ends_block = self._is_heading or line.is_row or tail.endswith("  ") or not line.has_words
+        elif not self._fence and _LATE_FENCE.fullmatch(tail):
+            self._fence = "```"
+        is_hard_break = tail.endswith("  ")
+        ends_block = self._is_heading or line.is_row or is_hard_break or not line.has_words
         self._in_paragraph = not ends_block
         self._line, self._start, self._tail, self._is_heading = _Line(), "", "", False
         return text + ("\n" if ends_block else WRAP)
@@ -129,8 +136,10 @@ class _Line:
         text = self._end_span(character)
         if character in _SPAN_OPENERS and written + character != "`<":
             self._span, self._before_span = character, written
-            return text
-        return text + self._say(character)
+        else:
+            text += self._say(character)
+        begins_word = written == " " and not character.isspace() and self._separator == " "
+        return text + MARK * (begins_word and self._said != "" and not self.is_row)
 
     def finish(self) -> str:
         return self._end_span("\n")
@@ -176,9 +185,11 @@ def _is_silent(before: str, span: str, following: str, last_said: str) -> bool:
     if span[0] == "~":
         return span != "~" or following.isalpha()
     if span[0] == "#":
-        return span != "#" or not (following.isdecimal() or before.isalpha())
+        return span != "#" or (before.isspace() and not following.isdecimal())
     if span[0] == "[" and following == "]":  # A tick box or a footnote.
-        return span.startswith("[^") or last_said in ".,;:!?"
+        if not last_said:
+            return not span[1:].isdecimal()
+        return span.startswith("[^") or (last_said in ".,;:!?" and not before.isspace())
     return span == "![" or (span == "\\" and following == "\n")
 
 

@@ -8,7 +8,7 @@ from omni_runtime.hub import Repository
 from omni_runtime.stage import Chunk, Request, SamplingParams, StageContext
 from omni_stages.piper import PiperTalker, PiperVocoder
 from omni_stages.piper.voices import find_voice
-from omni_stages.speech.pieces import Segmenter
+from omni_stages.speech.segmenter import Segmenter
 
 TEXT = "Well, good morning to you all. The ferry leaves the harbour at ten, whatever the weather."
 NO_NOISE = {"noise_scale": 0, "noise_w_scale": 0}

@@ -42,6 +42,7 @@ def mark_operators(text: str) -> str:
         lambda m: _tilde(text[: m.start()]),
         text,
     )
+    text = re.sub(r"(?:^|(?<=[(,:])|(?<=[a-z,:]{2} ))([<>])(?=[$€£]?\d)", _bound, text)
     return re.sub(r"#(?=\d+\b)", " number ", text)
 
 
@@ -51,6 +52,11 @@ def _exponent(match: re.Match[str]) -> str:
 
 def _by_or_times(match: re.Match[str]) -> str:
     return " × " if re.search(r"=|\b(?:is|equals) \d+\W*$|\d\?", match.string) else " by "
+
+
+def _bound(match: re.Match[str]) -> str:
+    """With nothing on its left to compare, as in "in <5 minutes"."""
+    return " less than " if match[1] == "<" else " more than "
 
 
 def _tilde(before: str) -> str:
@@ -103,9 +109,8 @@ def say_signs(text: str) -> str:
     text = re.sub(r"\b([A-G])#", r"\1 sharp", text).replace("#", " ")
     text = re.sub(r"\b[A-Z]{2}(?=&[A-Z]\b)", lambda match: ".".join(match[0]), text)
     text = re.sub(r"</?([A-Za-z][\w ,]*)(?<=\w)/?>", r" \1 ", text)  # As in "List<String>".
+    text = re.sub(r"(?<![\w)])\*+(?! )|(?<=\S)\*+(?![\w(])", " ", text)  # Stray marks.
     text = re.sub(r"[-=*]{4,}|-{3}|(?<= )--(?= )", ",", text)
-    # With nothing on its left to compare, as in "in <5 minutes".
-    text = re.sub(r"(?:^|(?<=[(,:])|\b(in|for|of|at|is|are|with|takes?|to)) ?([<>])", _bound, text)
     text = re.sub(r"(?<=[A-Za-z]{2}) ?> ?(?=[A-Z][a-z])", ", ", text)
     return _SIGN.sub(lambda match: f" {_SIGNS[match[0]]} ", text)
 
@@ -117,9 +122,3 @@ def _superscript(match: re.Match[str]) -> str:
 
 def _named_power(match: re.Match[str]) -> str:
     return " squared" if match[1] == "two" else " cubed"
-
-
-def _bound(match: re.Match[str]) -> str:
-    if match.string[match.end() :].startswith("="):
-        return match[0]
-    return f"{match[1] or ''} {'less' if match[2] == '<' else 'more'} than "

@@ -2,15 +2,12 @@
 
 import re
 
+from ..pieces import word_set
 from .numbers import cardinal, ordinal
 
 
 def _pairs(text: str) -> dict[str, str]:
     return dict(entry.strip().split(" ", 1) for entry in text.split(","))
-
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
 
 
 _TITLES = _pairs(
@@ -34,30 +31,30 @@ _ANYWHERE = _pairs(
 _DOT = r"(?:\.(?!\W*$))?"  # One at the end also closes the sentence.
 
 _NUMERAL = r"(?=[IVXL])(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})"
-_RULERS = _words(
+_RULERS = word_set(
     """Alexander Alfonso Amenhotep Benedict Boniface Carlos Catherine Charles Christian Clement
     Constantine Darius Edward Elizabeth Felipe Ferdinand Francis Frederick George Gregory Gustav
     Harald Henri Henry Innocent Ivan James John Leo Leopold Louis Ludwig Mary Mehmed Napoleon
     Nicholas Otto Paul Peter Philip Pius Ramesses Ramses Richard Thutmose Urban Wilhelm William
     Cleopatra"""
 )
-_RANKS = _words("King Queen Pope Emperor Empress Tsar Czar Prince Pharaoh Sultan Kaiser")
-_COUNTED = _words(
+_RANKS = word_set("King Queen Pope Emperor Empress Tsar Czar Prince Pharaoh Sultan Kaiser")
+_COUNTED = word_set(
     """act appendix article book bowl chapter class episode figure grade level mark part phase
     scene schedule section series stage step table tier title type unit volume war"""
 )
 _AFTER_PRONOUN = re.compile(r"['’](?:m|ll|ve|d)\b| (?:am|have|think|know|can|will|do|don['’]t)\b")
 _AFTER_RULER = re.compile(r"[^\w ]|$| (?:\W|(?:of|and|in|is|was|had|became|[a-z]+ed)\b)")
-_BEFORE_OBJECTS = _words("told tell ask asked thanks promised showed gave the")
+_BEFORE_OBJECTS = word_set("told tell ask asked thanks promised showed gave the")
 
 # Three capitals are spelt out unless they look like a syllable, as "RAM" does, or are listed here.
-_SHOUTED = _words(
+_SHOUTED = word_set(
     """AM AN AS AT BE BY DO GO HE HI IF IN IS IT ME MY NO OF OH OK ON OR SO TO UP US WE ACT ADD AGE
     AGO AIR ALL AND ANY APP ARE ARM ART ASK BUY BYE CRY DAY DIE DRY DUE EAT END EYE FLY GUY HEY ICE
     ITS JOY KEY MAY ODD OFF OIL OLD ONE OUR OUT OWN PAY PRO SAY SEA SEE SHE SKY TEA THE TOO TRY TWO
     USE WAY WHO WHY YOU ZOO"""
 )
-_SPELT = _words("CEO HIV SUV VIP DOJ DOD ROI SEC NYC IEEE UEFI OECD NCAA USDA IUPAC UAE")
+_SPELT = word_set("CEO HIV SUV VIP DOJ DOD ROI SEC NYC IEEE UEFI OECD NCAA USDA IUPAC UAE")
 
 
 def say_abbreviations(text: str) -> str:

@@ -49,7 +49,7 @@ _SIGN_LAST = re.compile(rf"(?<![\w.,^/]){_SUMS} ?(?P<sign>{_SIGN})(?! ?\d)(?P<co
 
 def _table(text: str) -> dict[str, tuple[str, str]]:
     """Entries are "symbols: one" or "symbols: one, several"."""
-    table = {}
+    table: dict[str, tuple[str, str]] = {}
     for entry in text.split(";"):
         symbols, names = entry.split(": ")
         one, _, several = names.partition(", ")

@@ -10,8 +10,8 @@ from piper import PiperVoice
 from piper_runs import make_stages
 
 from omni_runtime.stage import Chunk, Request, SamplingParams
-from omni_stages.speech.pieces import Segmenter
 from omni_stages.speech.reading import words_to_say
+from omni_stages.speech.segmenter import Segmenter
 
 HERE = Path(__file__).parent
 # espeak's own readings: "roman" before a numeral, and "letter" for one that it cannot say.

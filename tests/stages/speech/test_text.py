@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from omni_stages.speech.pieces import Segmenter
+from omni_stages.speech.segmenter import Segmenter
 
 OPENING = "Hello. Listen. "  # Uses up the two short pieces with which a reply starts.
 
@@ -42,6 +42,7 @@ def test_the_first_piece_does_not_break_off_on_a_little_word():
             "1 1/2 cups",
         ),
         *("1 000 000", "50 km/h", "5 million km", "8 fl oz", "20 °C", "5 - 10", "(212) 555-0198"),
+        *("2 * 3", "3 < 5", "War II"),
         *("7 - 2 = 5", "x + y = z", "5! = 120", r"$2 \times 3$", r"\frac{a b}{c d}"),
     ],
 )
@@ -71,7 +72,8 @@ def test_wrapping_changes_nothing(width):
         ("Here are some:\n", "Here are some:"),
         ("**One two three four f", "One two three four,"),
         ("[One two three four f", "One two three four,"),
-        ("1. You can use `p", "1. You can use,"),
+        ("1. You can use `", "1. You can use,"),
+        ("Great job! 🎉", "Great job!"),
     ],
 )
 def test_marks_do_not_hold_up_the_first_piece(text, expected):
@@ -105,6 +107,7 @@ def test_marks_do_not_hold_up_the_first_piece(text, expected):
         ("| a | b |\n|---|:-:|\n|1|2|", ["a, b.", "1, 2."]),
         ("```python\nx = 2 * 3\n```\n---\nOk<br>", ["Ok."]),
         ("1. Run:\n   ~~~\n   ls ```\n\n   ~~~\n2. Wait\n```\nrm", ["1. Run:", "2. Wait."]),
+        ("Try: ```sh\nls\n```\nIt took 5 ms. Got: [7]", ["Try: sh.", "It took 5 ms.", "Got: 7."]),
         ("    Indented text is\n    not code", ["Indented text is not code."]),
         ("It was built in\n1984. Then\r\n\r\nsold", ["It was built in 1984.", "Then.", "sold."]),
         (
