@@ -30,7 +30,7 @@ _SIGN = re.compile("|".join(map(re.escape, sorted(_SIGNS, key=len, reverse=True)
 def mark_operators(text: str) -> str:
     """Gives each operator a sign that means nothing else, while its numbers are still digits."""
     text = re.sub("[⁰¹²³⁴-⁹⁻ⁿ]+", _superscript, text)
-    text = re.sub(r"(?<=[\w)]) ?\*\* ?(?=[\w(])", "^", text)
+    text = re.sub(r"(?<=[\w)])(?:\*\*| \*\* )(?=[\w(])", "^", text)
     text = re.sub(r"(?<=\d)[eE](?:\+|(-))?(?=\d{1,3}\b)(?<![a-f\d]{4}[eE])", _exponent, text)
     text = re.sub(r"(?<=\d)x(?=\d)(?<!\b0x)|(?<=\d) x (?=\d)", _by_or_times, text)
     text = re.sub(r"(?<=[\w)]) ?[·⋅] ?(?=[\d(])", " × ", text)
