@@ -31,7 +31,8 @@ _OPERATORS = "-–−+×÷*/^=<>≤≥≠≈±·\\"
 _TERM = re.compile(r".*[\d)}²³%]|.*\d!|.*\d[A-Za-z]{1,2}|[$(]*[A-Za-zα-ω]|.*\\.*")
 _UNKNOWN = "0I="  # For a character that is not waited for: one of each kind that may join a form.
 _BEFORE_A_NUMBER = re.compile(
-    rf"(?:{'|'.join(month[:3] for month in MONTHS)})[a-z]*\.?|[$€£¥~]|[A-Z]{{3}}|[A-Za-z]{{1,6}}\."
+    rf"(?:{'|'.join(month[:3] for month in MONTHS)})[a-z]*\.?"
+    r"|[$€£¥~]|ft|[A-Z]{3}|[A-Za-z]{1,6}\."
 )
 _UNFINISHED_FORM = re.compile(
     r"(?:[\d¼-¾°]|\d (?:sq|fl)\.?|\d to|\d(?:st|nd|rd|th)(?: of)?|(?<!\S)[\d.]+ [mb]illion"

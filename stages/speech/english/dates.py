@@ -26,7 +26,9 @@ _BEFORE_YEARS = re.compile(
     rf"(?:\b(?:{_YEAR_WORDS})|{_MONTH}(?: [a-z-]+,?)?|©)[ -]$",
     re.I,
 )
-_BEFORE_COUNTS = re.compile(r"(?:[=+−×÷*^<>≤≥≈#]|\b(?:about|over|than|is|of the)) ?$")
+_BEFORE_COUNTS = re.compile(
+    r"(?:[=+−×÷*^<>≤≥≈#]|\b(?:about|over|than|(?:answer|sum|total|result) is)) ?$"
+)
 _AFTER_COUNTS = re.compile(
     r" ?[=+−×÷*^<>≤≥]"
     r"| (?:people|men|women|children|feet|(?!was|has|does|this|his)[a-z]{2,}[^\Wsu]s)\b"
@@ -98,6 +100,8 @@ def _clock(match: re.Match[str]) -> str:
     hour, minutes = match[1].split(":")
     on_the_hour = "o'clock" if 0 < int(hour) <= 12 else "hundred"
     words = f"{cardinal(str(int(hour)))} {on_the_hour if minutes == '00' else _two_digits(minutes)}"
+    if minutes == "00" and int(hour) in (0, 24):
+        words = "midnight"
     if seconds := int(match[2] or 0):
         words += f" and {cardinal(str(seconds))} second{'s' * (seconds > 1)}"
     return words + " UTC" * bool(match[3]) + (f" {match[4].upper()}.M" if match[4] else "")
@@ -117,6 +121,7 @@ def say_years(text: str) -> str:
 def _years(match: re.Match[str]) -> str:
     before, after = match.string[: match.start()], match.string[match.end() :]
     is_named = _BEFORE_YEARS.search(before) or re.match(r" (?:BCE?|AD|CE)\b", after)
+    is_named = is_named or (match[3] and re.search(r"(?i)\b(?:between|from) $", before))
     is_a_count = _BEFORE_COUNTS.search(before) or _AFTER_COUNTS.match(after)
     if not is_named and (is_a_count or (match[1] < "1300" and not re.search(r"(of |\()$", before))):
         return match[0]

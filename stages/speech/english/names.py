@@ -30,7 +30,8 @@ _ANYWHERE = _pairs(
 )
 _DOT = r"(?:\.(?!\W*$))?"  # One at the end also closes the sentence.
 
-_NUMERAL = r"(?=[IVXL])(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})"
+_NUMERAL = r"(?=[IVXLCDM])M{0,3}(?:C[MD]|D?C{0,3})(?:X[CL]|L?X{0,3})(?:IX|IV|V?I{0,3})"
+_NOT_NUMERALS = {"vi": "V.I", "xi": "Xi", "xl": "X.L", "xx": "X.X", "xxx": "X.X.X"}
 _RULERS = word_set(
     """Alexander Alfonso Amenhotep Benedict Boniface Carlos Catherine Charles Christian Clement
     Constantine Darius Edward Elizabeth Felipe Ferdinand Francis Frederick George Gregory Gustav
@@ -88,16 +89,25 @@ def _street(match: re.Match[str]) -> str:
 
 def say_roman_numerals(text: str) -> str:
     text = re.sub(r"\bWW ?(II?|[12])\b", lambda m: f"World War {m[1]}", text)
-    text = re.sub(r"(?<![\w-])(?:ii|iii|iv|vii|viii|ix)\b|(?<=\()(?:i|v|vi)(?=\) )", _small, text)
-    return re.sub(rf"(?<![\w.&/]){_NUMERAL}\b(?<=[IVXL])(?![&/]|\.\w|-[a-z])", _numeral, text)
+    text = re.sub(
+        r"\b(?=[ivxl]{2})(?:xl|lx{1,3}|x{0,3})(?:ix|iv|v?i{0,3})\b(?<=\w)|(?<=\()[iv](?=\) )",
+        _small,
+        text,
+    )
+    return re.sub(rf"(?<![\w.]){_NUMERAL}\b(?<=\w)(?!\.\w)", _numeral, text)
 
 
 def _value(numeral: str) -> int:
-    values = [{"I": 1, "V": 5, "X": 10, "L": 50}[letter] for letter in numeral.upper()]
+    values = [
+        {"I": 1, "V": 5, "X": 10, "L": 50, "C": 100, "D": 500, "M": 1000}[letter]
+        for letter in numeral.upper()
+    ]
     return sum(-v if v < after else v for v, after in zip(values, [*values[1:], 0], strict=True))
 
 
 def _small(match: re.Match[str]) -> str:
+    if match[0] in _NOT_NUMERALS and not match.string.startswith(")", match.end()):
+        return _NOT_NUMERALS[match[0]]
     is_an_argument = match.string[: match.start() - 1][-1:].isalnum() and len(match[0]) == 1
     return match[0] if is_an_argument else cardinal(str(_value(match[0])))
 
@@ -106,6 +116,10 @@ def _numeral(match: re.Match[str]) -> str:
     numeral, after = match[0], match.string[match.end() :]
     earlier, name = ["", "", *match.string[: match.start()].split()][-2:]
     name = name.lstrip("(\"“'")
+    if len(numeral) < 5 and numeral.strip("IVXL"):
+        return numeral  # Such as "CD" and "MIX".
+    if len(numeral) == 1 and re.match("[&/]|-[a-z]", after):
+        return numeral  # As in "X-ray" and "I/O".
     if numeral == "I" and (_AFTER_PRONOUN.match(after) or earlier.lower() in _BEFORE_OBJECTS):
         return numeral
     if numeral in ("V", "X", "L") and re.match(r"\.? [A-Z][a-z]", after) and earlier not in _RANKS:

@@ -40,7 +40,7 @@ _SCALE = r"(?i:[ -]?(?:thousand|[mb]illion|trillion|[mbt]n)|mm|[kmbt]|(?-i: [KMB
 _SIGN = rf"(?:\b(?:US|AU?|CA?|NZ|HK|S|R)\$|[$€£₹₽¥₩₿]|\b(?:{'|'.join(_CODES)})\b)"
 _SUMS = (
     rf"(?P<low>{NUMBER})(?P<low_scale>{_SCALE})?"
-    rf"(?:(?:{DASH}| {DASH} (?={_SIGN})|(?: to )(?!{_SIGN})){_SIGN}?"
+    rf"(?:(?:{DASH}| {DASH} |(?: to )(?!{_SIGN})){_SIGN}?"
     rf"(?P<high>{NUMBER})(?![\d%])(?P<high_scale>{_SCALE})?)?"
 )
 _SIGN_FIRST = re.compile(rf"(?P<sign>{_SIGN}) ?{_SUMS}(?: (?P<code>{'|'.join(_CODES)})\b)?")
@@ -108,7 +108,7 @@ _POWER = r"\^[23]\b|(?<=m)[23]\b"
 _AMOUNT = rf"{FRACTION}|{NUMBER}"
 _MEASURE = re.compile(
     rf"(?<![\w.,^/])(?:(?P<low>{_AMOUNT}) ?{DASH} ?)?(?P<high>{_AMOUNT})"
-    rf"(?P<scale> (?:thousand|[mb]illion|trillion))?[ -]?(?P<square>sq\.? )?(?P<fluid>fl\.? )?"
+    rf"(?P<scale> (?:thousand|[mb]illion|trillion)\b)?[ -]?(?P<square>sq\.? )?(?P<fluid>fl\.? )?"
     rf"(?P<unit>{_UNIT})(?P<power>{_POWER})?(?![\w'’]|\.[A-Za-z])(?:\.(?= [a-z]))?"
     rf"(?:/(?P<per>{_UNIT})(?P<per_power>{_POWER})?(?!\w)|/(?P<per_word>[a-z]{{3,}}))?"
     rf"(?P<to> ?{DASH} ?(?=\d))?"
@@ -167,7 +167,9 @@ def _price(number: str, names: tuple[str, ...]) -> str:
 
 def say_measures(text: str) -> str:
     text = re.sub(r"\b(\d)['′] ?(\d\d?)(?:[\"″]|'')", r"\1 foot \2", text)
-    text = re.sub(r"(?<=\d)(?: ?in\.(?= [a-z])|in\b|″)", " inches", text)
+    text = re.sub(
+        r"(?<=\d)(?: ?in\.(?= [a-z])|in\b|″)|(?:(?<=ft \d)|(?<=ft \d\d)) in\b", " inches", text
+    )
     text = re.sub(rf"(?<![\w.])({NUMBER})(?:([kKMB])(?=\+? [a-z]+(?:s|le)\b)|(bn)\b)", _count, text)
     text = re.sub(r"\b(\d+)(h|m)(?=\d+(?:m|min|s)\b)", r"\1\2 ", text)
     text = re.sub(r"(?<=\dh )(\d+)m\b|\b(\d+)m(?= \d+s\b)", r"\1\2 min", text)
