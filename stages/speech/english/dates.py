@@ -121,7 +121,8 @@ def say_years(text: str) -> str:
 def _years(match: re.Match[str]) -> str:
     before, after = match.string[: match.start()], match.string[match.end() :]
     is_named = _BEFORE_YEARS.search(before) or re.match(r" (?:BCE?|AD|CE)\b", after)
-    is_named = is_named or (match[3] and re.search(r"(?i)\b(?:between|from) $", before))
+    if match[3] and not is_named:
+        is_named = re.search(r"(?i)\b(?:between|from) $", before)
     is_a_count = _BEFORE_COUNTS.search(before) or _AFTER_COUNTS.match(after)
     if not is_named and (is_a_count or (match[1] < "1300" and not re.search(r"(of |\()$", before))):
         return match[0]
