@@ -3,19 +3,21 @@
 import zlib
 from collections.abc import Generator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from omni_runtime.media.voice_activity import FRAME_SAMPLES, RATE
+from omni_runtime.media.voice_activity import FRAME_SAMPLES
 
 from .encoder import ROW_SAMPLES
 from .pieces import Piece
 
 # Whisper's makers use these three.
 MOST_COMPRESSION, _LEAST_LOGPROB, _MOST_NO_SPEECH = 2.4, -1.0, 0.6
-_LONGEST_UNHEARD_S = 1.2
+_LONGEST_TOKEN_ROWS = 65  # 1.3 s. In read speech the longest take 1 s.
+_STRETCH_ROWS, _LEAST_SHARE = 40, 0.2  # Each 0.8 s gets this share of the usual attention.
 _TEMPERATURES = (0.4, 0.8)
-_SURE_OF_LANGUAGE = 0.8
+_SURE_OF_LANGUAGE, _FLUENT_LOGPROB, _CLEAR_GAIN = 0.8, -0.7, 0.1
 _MAY_BE_MIXED_BELOW, _MAY_BE_MIXED_FROM_S = 0.95, 6
 
 
@@ -41,7 +43,8 @@ class Draft:
     """Text and times."""
     text: str
     logprobs: np.ndarray
-    """For each token of text. So is the next."""
+    """For each token of text. So are the next two."""
+    has_letters: np.ndarray
     gaze: np.ndarray
     """`[tokens, rows]`: where the model looked as it wrote each."""
     is_cut: bool
@@ -54,17 +57,23 @@ class Draft:
     def loops(self) -> bool:
         return self.is_cut or compression_ratio(self.text) > MOST_COMPRESSION
 
-    @property
-    def longest_unheard_s(self) -> float:
-        """The most speech that lies between two places where the model looked."""
-        speech_before = np.append(0, self.reading.piece.speech.cumsum())
-        looked = np.sort(self.gaze.argmax(1)) * ROW_SAMPLES // FRAME_SAMPLES
-        marks = speech_before[np.minimum([0, *looked, len(speech_before)], len(speech_before) - 1)]
-        return float(np.diff(marks).max()) * FRAME_SAMPLES / RATE
+    @cached_property
+    def skips_speech(self) -> bool:
+        """Whether some of the speech got no word, or was hardly looked at."""
+        speech, rows = self.reading.piece.speech, np.arange(self.gaze.shape[1])
+        is_spoken = speech[np.minimum(rows * ROW_SAMPLES // FRAME_SAMPLES, len(speech) - 1)]
+        looks = self.gaze[self.has_letters][:, is_spoken]
+        if looks.shape[1] < _STRETCH_ROWS or not len(looks):
+            return looks.shape[1] >= _STRETCH_ROWS
+        if np.diff(first_rows(looks), append=looks.shape[1]).max() > _LONGEST_TOKEN_ROWS:
+            return True
+        attention = (looks / np.maximum(looks.sum(1, keepdims=True), 1e-9)).sum(0)
+        by_stretch = np.convolve(attention, np.ones(_STRETCH_ROWS), "valid")
+        return bool(by_stretch.min() < _LEAST_SHARE * np.median(by_stretch))
 
     @property
     def is_whole(self) -> bool:
-        return not self.loops and self.longest_unheard_s <= _LONGEST_UNHEARD_S
+        return not (self.loops or self.skips_speech)
 
     @property
     def is_likely(self) -> bool:
@@ -85,6 +94,24 @@ class Draft:
         return self.no_speech_prob > _MOST_NO_SPEECH and not (self.is_likely and self.is_whole)
 
 
+def first_rows(gaze: np.ndarray) -> np.ndarray:
+    """Where each token begins on the best path through `[tokens, rows]` that never goes back."""
+    scores = gaze / np.maximum(np.linalg.norm(gaze, axis=0), 1e-9)
+    came_from = np.zeros(scores.shape, np.intp)
+    rows, best = np.arange(scores.shape[1]), scores[0].cumsum()
+    for token in range(1, len(scores)):
+        total = scores[token].cumsum()
+        # It may begin on the row after the last token's, or share that one.
+        entering = np.maximum(best, np.append(-np.inf, best[:-1])) - (total - scores[token])
+        peak = np.maximum.accumulate(entering)
+        came_from[token] = np.maximum.accumulate(np.where(entering == peak, rows, 0))
+        best = peak + total
+    starts, row = np.zeros(len(scores), np.intp), rows[-1]
+    for token in range(len(scores) - 1, 0, -1):
+        row = starts[token] = came_from[token, row]
+    return starts
+
+
 def compression_ratio(text: str) -> float:
     return len(data := text.encode()) / len(zlib.compress(data))
 
@@ -94,12 +121,14 @@ Listener = Generator[Reading, Draft, list[Draft]]
 
 
 def listen(piece: Piece, language: str | None) -> Listener:
+    """What fails is read again in halves, or else with the whole window, and then by chance."""
     first = yield Reading(piece, language)
     if (not first.is_whole or first.may_be_mixed) and (halves := piece.halves()):
         parts = (yield from listen(halves[0], language)) + (yield from listen(halves[1], language))
         languages = {part.language for part in parts if part.is_sure_of_language}
-        if not first.is_whole or languages - {first.language}:
-            return parts
+        has_more = sum(part.has_letters.sum() for part in parts) > first.has_letters.sum()
+        is_better = first.loops or (first.skips_speech and has_more) or languages - {first.language}
+        return parts if is_better else [first]  # A cut takes context away.
     if first.is_whole and first.is_likely:
         return [first]
     drafts = [first, (yield Reading(piece, language, is_padded=True))]
@@ -120,5 +149,8 @@ def settle_languages(drafts: list[Draft], usual: str | None) -> Listener:
             usual = draft.language if draft.is_sure_of_language else usual
             settled.append(draft)
         else:
-            settled += yield from listen(draft.reading.piece, usual)
+            again = yield from listen(draft.reading.piece, usual)
+            worst = min((each.avg_logprob for each in again), default=-np.inf)
+            is_better = worst > min(_FLUENT_LOGPROB, draft.avg_logprob + _CLEAR_GAIN)
+            settled += again if is_better else [draft]
     return settled

@@ -105,6 +105,7 @@ class Model:
             sampled[len(sequence.lead) :],
             vocabulary.decode(sampled),
             np.array(logprobs)[is_text],
+            np.array([vocabulary.has_letters(token) for token in sampled])[is_text],
             gaze.numpy()[is_text],
             is_cut,
         )

@@ -14,7 +14,9 @@ def frames(seconds: float) -> int:
     return round(seconds * RATE / FRAME_SAMPLES)
 
 
-_LONGEST = frames(20)
+_FIRST_LOOK, _LONGEST = frames(12), frames(24)
+# Whisper errs more, and skips more, when a window holds several speakers or sentences.
+_SENTENCE_PAUSE, _SHORTEST_SENTENCE = frames(0.6), frames(3)
 _MARGIN = frames(0.5)  # The detector is late for soft sounds, so some quiet stays on each side.
 _LONG_PAUSE = frames(3)  # Whisper invents words for one, so it is left out.
 _SHORTEST_SPEECH, _SHORTEST_PART = frames(0.1), frames(0.5)
@@ -70,28 +72,39 @@ class Piece:
 
 
 def next_piece(
-    recording: np.ndarray, start: int, detector: VoiceDetector
+    recording: np.ndarray, start: int, detector: VoiceDetector, reach: int = _FIRST_LOOK
 ) -> tuple[Piece | None, int]:
     """The first speech in the next seconds from `start`, if any, and where to go on."""
-    raw = recording[start : start + _LONGEST * FRAME_SAMPLES]
-    is_last = start + len(raw) == len(recording)
-    samples = raw.astype(np.float32) - raw.mean(dtype=np.float32)
-    probabilities = detector.probabilities(audible(samples))
-    speech = is_speech(probabilities)
-    for first, end in runs(speech):
-        speech[first:end] = end - first >= _SHORTEST_SPEECH
-    ahead, talk = Piece(start, samples, probabilities, speech), runs(speech)
+    ahead = _look(recording, start, reach, detector)
+    is_last, talk = ahead.end == len(recording), runs(ahead.speech)
     if not len(talk):
         return None, ahead.end if is_last else ahead.end - 2 * _MARGIN * FRAME_SAMPLES
     if not is_last and talk[0, 0] > _LONG_PAUSE:
         return None, start + int(talk[0, 0] - 2 * _MARGIN) * FRAME_SAMPLES
-    pauses = np.append(talk[1:, 0], len(speech)) - talk[:, 1]
-    if (pauses >= _LONG_PAUSE).any():
-        cut = int(talk[np.argmax(pauses >= _LONG_PAUSE), 1]) + _MARGIN
+    pauses = np.append(talk[1:, 0], len(ahead.speech)) - talk[:, 1]
+    is_an_end = pauses >= _LONG_PAUSE
+    if not (is_last and reach == _FIRST_LOOK):  # A short clip is heard whole.
+        is_an_end |= (pauses >= _SENTENCE_PAUSE) & (talk[:, 1] - talk[0, 0] >= _SHORTEST_SENTENCE)
+    if is_an_end.any():
+        cut = int(talk[is_an_end, 1][0] + pauses[is_an_end][0] // 2)
+    elif is_last:
+        cut = len(ahead.speech)
+    elif reach < _LONGEST:
+        return next_piece(recording, start, detector, _LONGEST)
     else:
-        cut = len(speech) if is_last else ahead.best_cut(_LONGEST // 2, _LONGEST)
+        cut = ahead.best_cut(_LONGEST // 3, _LONGEST)
     piece = ahead.part(0, cut)
     return piece, piece.end
+
+
+def _look(recording: np.ndarray, start: int, reach: int, detector: VoiceDetector) -> Piece:
+    samples = recording[start : start + reach * FRAME_SAMPLES].astype(np.float32)
+    samples -= samples.mean()
+    probabilities = detector.probabilities(audible(samples))
+    speech = is_speech(probabilities)
+    for first, end in runs(speech):
+        speech[first:end] = end - first >= _SHORTEST_SPEECH
+    return Piece(start, samples, probabilities, speech)
 
 
 def audible(samples: np.ndarray) -> np.ndarray:

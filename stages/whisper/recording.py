@@ -14,7 +14,7 @@ from .pieces import next_piece
 from .timing import segments_of
 from .vocabulary import Vocabulary
 
-_PIECES_AT_ONCE = 4
+_PIECES_AT_ONCE = 6
 _LONG_ABOVE_S = 30
 
 

@@ -8,30 +8,12 @@ import numpy as np
 from omni_runtime.media.voice_activity import FRAME_SAMPLES, RATE, runs
 from omni_runtime.stage import Segment, Word
 
-from .drafts import Draft, compression_ratio
+from .drafts import Draft, compression_ratio, first_rows
 from .encoder import ROW_SAMPLES
-from .vocabulary import Vocabulary
+from .vocabulary import HALF_A_CHARACTER, Vocabulary
 
 _ROW_S, _FRAME_S = ROW_SAMPLES / RATE, FRAME_SAMPLES / RATE
 _LINGER_S = 0.5  # A subtitle stays a moment in a pause, and so does a segment.
-_HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-
-
-def first_rows(scores: np.ndarray) -> np.ndarray:
-    """Where each token begins on the best path through `[tokens, rows]` that never goes back."""
-    came_from = np.zeros(scores.shape, np.intp)
-    rows, best = np.arange(scores.shape[1]), scores[0].cumsum()
-    for token in range(1, len(scores)):
-        total = scores[token].cumsum()
-        # It may begin on the row after the last token's, or share that one.
-        entering = np.maximum(best, np.append(-np.inf, best[:-1])) - (total - scores[token])
-        peak = np.maximum.accumulate(entering)
-        came_from[token] = np.maximum.accumulate(np.where(entering == peak, rows, 0))
-        best = peak + total
-    starts, row = np.zeros(len(scores), np.intp), rows[-1]
-    for token in range(len(scores) - 1, 0, -1):
-        row = starts[token] = came_from[token, row]
-    return starts
 
 
 def segments_of(draft: Draft, vocabulary: Vocabulary, spaces_words: bool) -> list[Segment]:
@@ -39,8 +21,7 @@ def segments_of(draft: Draft, vocabulary: Vocabulary, spaces_words: bool) -> lis
     if not draft.text.strip():
         return []
     offset, length = piece.start / RATE, len(piece.samples) / RATE
-    gaze = draft.gaze / np.maximum(np.linalg.norm(draft.gaze, axis=0), 1e-9)
-    edges = np.append(first_rows(gaze) * _ROW_S, length)
+    edges = np.append(first_rows(draft.gaze) * _ROW_S, length)
     talk = np.minimum(runs(piece.speech) * _FRAME_S, length)
 
     def word(tokens: range) -> Word:
@@ -91,7 +72,7 @@ def _word_spans(
     has_letter = False
     for end in range(1, len(token_ids) + 1):
         text = vocabulary.decode(token_ids[whole:end])
-        if text.endswith(_HALF_A_CHARACTER):
+        if text.endswith(HALF_A_CHARACTER):
             continue
         is_letter = any(map(str.isalnum, text))
         is_new = text[:1].isspace() or (is_letter and not spaces_words and not text.isascii())

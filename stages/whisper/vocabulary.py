@@ -4,6 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+
 
 class Generation(BaseModel):
     """From generation_config.json. A model for English alone has no languages and no tasks."""
@@ -46,3 +48,7 @@ class Vocabulary:
 
     def decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode([token for token in token_ids if token < self.end])
+
+    def has_letters(self, token: int) -> bool:
+        """Or digits, or a part of a character."""
+        return any(c.isalnum() or c == HALF_A_CHARACTER for c in self.decode([token]))
