@@ -88,9 +88,14 @@ def test_a_long_segment_is_split_by_its_words_times(name, each):
 
 
 def test_a_cue_ends_at_a_clause_and_does_not_stay_through_a_pause():
-    first, rest = "When the rain had stopped at last,", "we and Mr. Hale went out to look at what was left"
+    first, rest = "When the rain had stopped at last,", "we all went out to look at what was left"
     found = read_back("srt", spoken(f"{first} {rest} of the garden.".split()))
     assert [" ".join(text.split()) for *_, text in found] == [first, f"{rest} of the garden."]
+    halves = [
+        "It was very late in the day when the old Mr.",
+        "Hale came and sat by the fire with us all",
+    ]
+    assert not read_back("srt", spoken(" ".join(halves).split()))[0][2].endswith("Mr.")
     words = [Word("One", 0, 1, 1), Word("two", 9, 10, 1)]
     assert read_back("srt", Segment("One two", 0, 10, "en", words)) == [
         (0, 1.5, "One"),
