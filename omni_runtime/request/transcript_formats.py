@@ -16,8 +16,8 @@ TIMED_FORMATS = ("srt", "vtt", "json")
 
 _LINE_COLUMNS, _CUE_SECONDS = 42, 7  # The usual limits for subtitles, which have two lines.
 _LINGER_S = 0.5
-_NO_TITLE = r"(?! ?[A-Z][a-z]{0,2}\.$)"  # Such as "Mrs.", or an initial.
-_CLAUSE_END = re.compile(rf"{_NO_TITLE}.*[.,;:!?…。，、；：！？،؟।]\W*$")
+_TITLE = re.compile(r" ?[A-Z][a-z]{0,2}\.")  # Such as "Mrs.", or an initial.
+_CLAUSE_END = re.compile(r"[.,;:!?…。，、；：！？،؟।]\W*$")
 # SubRip has no escapes. An invisible character keeps these from being read as a tag or as times.
 _SUBRIP_MARKS, _WORD_JOINER = re.compile(r"[<{\\]|--(?=>)"), "\u2060"
 
@@ -90,8 +90,9 @@ def _split(words: list[Word], start: float, end: float) -> Iterator[tuple[float,
         return abs(widths[cut - 1] / max(widths[-1], 1) - 0.5)
 
     def awkwardness(cut: int) -> float:
-        pause = min(words[cut].start - words[cut - 1].end, 2)
-        return lopsidedness(cut) - 0.25 * (bool(_CLAUSE_END.match(words[cut - 1].text)) + pause)
+        last, pause = words[cut - 1].text, min(words[cut].start - words[cut - 1].end, 2)
+        ends_clause = -1 if _TITLE.fullmatch(last) else bool(_CLAUSE_END.search(last))
+        return lopsidedness(cut) - 0.25 * (ends_clause + pause)
 
     if cuts and _columns(lines[0]) > _LINE_COLUMNS:
         cut = min(cuts, key=lopsidedness)
