@@ -48,7 +48,7 @@ def normaliser() -> Callable[[str], str]:
 
 
 def error_rate(said: list[str], heard: list[str]) -> float:
-    return jiwer.wer(*(list(map(normaliser(), texts)) for texts in (said, heard)))
+    return jiwer.wer(list(map(normaliser(), said)), list(map(normaliser(), heard)))
 
 
 def timed(action: Callable[[], list[str]]) -> tuple[float, list[str]]:
@@ -93,7 +93,7 @@ def speed(omni: Any, clips: Clips, said: list[str], args: argparse.Namespace) ->
         print(f"{name:44}{seconds:6.1f} s{pace:6.1f}x real time  WER {error_rate(said, heard):.3f}")
         return seconds
 
-    ours = {
+    ours: dict[str, Callable[[], list[str]]] = {
         "one by one": lambda: [text for clip in clips for text in transcribe(omni, [clip])],
         "all at once": partial(transcribe, omni, clips),
     }

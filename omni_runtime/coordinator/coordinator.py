@@ -58,7 +58,7 @@ class Coordinator:
         self.recorder = Recorder()
         self._courier = Courier(host.send, self._on_unsendable, self._do, self.recorder)
         self._router = Router(plans, self._courier, self._end, self._wake)
-        self.hearing = Hearing(self._start_clip, partial(self._do, self._end), self._router.want)
+        self.hearing = Hearing(self._start_errand, partial(self._do, self._end), self._router.want)
         self._admitted: dict[Ticket, None] = {}
         self._at_the_door: dict[Ticket, None] = {}
         self._with_deadline: dict[Ticket, None] = {}
@@ -135,7 +135,7 @@ class Coordinator:
         else:
             self._open(ticket, parsed, None)
 
-    def _start_clip(self, ticket: Ticket) -> None:
+    def _start_errand(self, ticket: Ticket) -> None:
         """It has its request's place, or a full house could wait for its own clips."""
         self._admitted[ticket] = None
         self._router.want(ticket)
@@ -312,7 +312,7 @@ class Coordinator:
             self.abort([each for each in self._requests() if each.request_id in request_ids])
 
     def _requests(self) -> list[Ticket]:
-        return [*self._at_the_door, *(each for each in self._admitted if not each.is_a_clip)]
+        return [*self._at_the_door, *(each for each in self._admitted if not each.is_an_errand)]
 
     def _end_all(self, tickets: list[Ticket], error: Exception | None) -> None:
         for ticket in tickets:
@@ -323,7 +323,7 @@ class Coordinator:
             return
         for table in (self._admitted, self._at_the_door, self._with_deadline):
             table.pop(ticket, None)
-        if ticket.is_a_clip:
+        if ticket.is_an_errand:
             ticket.error = error
         elif error is not None:
             ticket.error = type(error)(f"prompt {ticket.index}: {error}")
@@ -333,10 +333,9 @@ class Coordinator:
                 ticket.deliver(stage_id, Chunk("", finish_reason="abort"))
             now = time.time()
             began = now - (time.perf_counter() - ticket.began)
-            self.recorder.span(
-                ticket.request_id, "hear" if ticket.is_a_clip else "request", began, now
-            )
-            if self._on_end and not ticket.is_a_clip:
+            whole = ticket.prompt.task if ticket.is_an_errand and ticket.prompt else "request"
+            self.recorder.span(ticket.request_id, whole, began, now)
+            if self._on_end and not ticket.is_an_errand:
                 self._on_end(ticket)
         finally:
             self._set_aside(ticket)

@@ -21,6 +21,7 @@ from ..stage import TranscriptLimits
 from .ticket import Ticket
 
 _ENTRY_BYTES = 512  # Roughly what Python needs for one, besides its text.
+_CHECKED_ABOVE_S = 30
 _MOST_CHARACTERS_A_TOKEN = 8  # Speech has about four.
 
 
@@ -34,7 +35,7 @@ class _Clip:
 class Hearing:
     """Not for several threads at once. It does nothing until `set_up` has given it a stage.
 
-    `start` takes a clip's ticket, and `on_heard` one whose prompt has all its transcripts.
+    `start` takes an errand's ticket, and `on_heard` one whose prompt has all its transcripts.
     """
 
     def __init__(
@@ -81,19 +82,37 @@ class Hearing:
         unheard = {key: clip for key, clip in clips.items() if key not in ticket.words}
         sounds = {key: _sound(clip) for key, clip in unheard.items() if key not in self._under_way}
         for key, sound in sounds.items():
-            self._under_way[key] = _Clip(self._ticket_for(key, sound, ticket, prompt))
-            self._start(self._under_way[key].ticket)
+            own = prompt if prompt.task == "transcribe" else Prompt(cache_salt=prompt.cache_salt)
+            own = replace(own, task="transcribe", media={"audio": [sound]})
+            self._under_way[key] = _Clip(
+                self._send(ticket, self.stage, own, partial(self._take, key))
+            )
+        seconds = sum(len(sound.samples) / sound.sample_rate for sound in sounds.values())
+        if seconds > _CHECKED_ABOVE_S and prompt.task == "reply":
+            self._check(ticket, prompt)
         for key in unheard:
             self._under_way[key].waiting[ticket] = None
         self._finish(ticket)
 
-    def _ticket_for(self, key: Hashable, sound: Audio, parent: Ticket, prompt: Prompt) -> Ticket:
-        if prompt.task != "transcribe":
-            prompt = Prompt(task="transcribe", cache_salt=prompt.cache_salt)
-        ticket = Ticket(parent.request_id, parent.index, partial(self._take, key), is_a_clip=True)
-        ticket.stages, ticket.unfinished = [self.stage] if self.stage else [], {HEARING_ID: "text"}
-        ticket.sampling, ticket.prompt = parent.sampling, replace(prompt, media={"audio": [sound]})
+    def _send(
+        self, parent: Ticket, stage: Any, prompt: Prompt, sink: Callable[..., None]
+    ) -> Ticket:
+        ticket = Ticket(parent.request_id, parent.index, sink, is_an_errand=True, prompt=prompt)
+        ticket.stages, ticket.unfinished = [stage], {stage.stage_id: "text"}
+        ticket.sampling = parent.sampling
+        self._start(ticket)
         return ticket
+
+    def _check(self, parent: Ticket, prompt: Prompt) -> None:
+        """So that a slip in the rest of the prompt does not show only after minutes of hearing."""
+
+        def refuse(ticket: Ticket, delta: OmniRequestOutput | None) -> None:
+            if isinstance(ticket.error, InputError):
+                self._end(parent, ticket.error)
+
+        if "check" in (first := parent.stages[0]).stage_class.tasks:
+            blank = _with_transcripts(prompt, _by_kind(parent.clips, lambda clip: ""))
+            self._send(parent, first, replace(blank, task="check"), refuse)
 
     def _take(self, key: Hashable, ticket: Ticket, delta: OmniRequestOutput | None) -> None:
         if (clip := self._under_way.get(key)) is None or clip.ticket is not ticket:
@@ -129,10 +148,7 @@ class Hearing:
         if prompt is None or any(_key(clip, prompt) not in words for clip in _each(ticket.clips)):
             return
         if ticket.clips:
-            transcripts = {
-                kind: [clip and words[_key(clip, prompt)] for clip in clips]
-                for kind, clips in ticket.clips.items()
-            }
+            transcripts = _by_kind(ticket.clips, lambda clip: words[_key(clip, prompt)])
             ticket.prompt, ticket.clips = _with_transcripts(prompt, transcripts), {}
             ticket.heard = [text for text in prompt.in_order(transcripts) if text is not None]
         self._on_heard(ticket)
@@ -155,6 +171,12 @@ def _has_sound(kind: str, item: Any) -> bool:
 
 def _each(clips: dict[str, list[Keyed | None]]) -> list[Keyed]:
     return [clip for of_kind in clips.values() for clip in of_kind if clip]
+
+
+def _by_kind(
+    clips: dict[str, list[Keyed | None]], words: Callable[[Keyed], str]
+) -> dict[str, list[str | None]]:
+    return {kind: [words(clip) if clip else None for clip in own] for kind, own in clips.items()}
 
 
 def _key(clip: Keyed, prompt: Prompt) -> Hashable:

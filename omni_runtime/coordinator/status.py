@@ -7,7 +7,8 @@ from ..wire.messages import CALLER, Address
 from ..worker.stage_loop import TOTALS
 from .replicas import Replica
 
-_NOT_STARTED = dict.fromkeys(("running", "waiting", *TOTALS), 0) | {"pid": None, "edges": {}}
+_NOT_STARTED: dict[str, Any] = {"pid": None, "edges": {}}
+_NOT_STARTED |= dict.fromkeys(("running", "waiting", *TOTALS), 0)
 
 
 def describe(replicas: list[Replica], states: dict[Address, dict[str, Any]]) -> dict[str, Any]:

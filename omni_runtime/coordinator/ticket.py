@@ -42,8 +42,8 @@ class Ticket:
     """Gets each delta, then None when the request has ended. It must not block."""
     error: Exception | None = None
     is_streamed: bool = True
-    is_a_clip: bool = False
-    """It is no caller's request, but a clip of one, on its way through the hearing stage."""
+    is_an_errand: bool = False
+    """It is no caller's request, but serves one: it has a clip heard, or a prompt checked."""
 
     stages: list[StageConfig] = field(default_factory=list)
     sampling: list[SamplingParams] = field(default_factory=list)

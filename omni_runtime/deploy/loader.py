@@ -155,7 +155,8 @@ def _resolve_stage(stage_id: int, layers: list[Layer]) -> StageConfig:
             own.take(layer, own_keys)
             own.take(layer, own_keys, stage_id)
         settings[platform] = own.validate(settings_model).model_dump()
-    return StageConfig.model_construct(**dict(keys, stage_id=stage_id), settings=settings)
+    values: dict[str, Any] = dict(keys, stage_id=stage_id)
+    return StageConfig.model_construct(**values, settings=settings)
 
 
 def _check_stage_keys(

@@ -49,7 +49,10 @@ class Prompt:
     """By kind, in order: RGB arrays for "image", `Audio` for "audio", `Video` for "video"."""
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     task: str = "reply"
-    """Or "speak", whose reply is `text` itself, or "transcribe", of the one clip in `media`."""
+    """Or "speak", whose reply is `text` itself, or "transcribe", of the one clip in `media`.
+
+    Or "check": refuse it if a reply would be refused, and otherwise end it without one.
+    """
     language: str | None = None
     """Of the clip to transcribe."""
     cache_salt: str = ""

@@ -2,16 +2,17 @@
 
 import functools
 from collections import deque
+from contextlib import suppress
 from dataclasses import replace
 
 from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sampling.loop_penalty import LoopPenalty
 from omni_runtime.engine.sampling.loops import LoopWatch
 from omni_runtime.engine.sequence import Sequence
-from omni_runtime.request.media_keys import keyed
+from omni_runtime.request.media_keys import MediaMissingError, keyed
 from omni_runtime.stage import Chunk, InputError, Prompt, Request, SamplingParams
 
-from ..families.family import Family
+from ..families.family import Family, ModelInput
 from ..whisper.languages import find_language
 from .layout import Layout
 from .media_cache import MediaCache
@@ -42,6 +43,10 @@ class Intake:
             return self._recital(request, prompt)
         if prompt.task == "transcribe":
             return self._dictation(request, prompt)
+        if prompt.task == "check":
+            with suppress(MediaMissingError):
+                self._laid_out(request, prompt)
+            return Chunk(request.request_id, finish_reason="stop")
         return self._free_reply(request, prompt)
 
     def _recital(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
@@ -86,13 +91,16 @@ class Intake:
             sequence.loop_penalty = LoopPenalty(strength, given, self._spell, ends, has_media)
         return sequence
 
-    def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
+    def _laid_out(self, request: Request, prompt: Prompt) -> tuple[Layout, ModelInput]:
         self._engine.check_sampling(request.sampling)
         self._engine.check_token_ids("the prompt", prompt.token_ids or [], is_input=True)
-        banned = self._banned_phrases(request.sampling.bad_words)
         verbatim = self._reader.verbatim(prompt, request.has_consumer)
         layout = Layout(self._family, self._engine, self._cache, prompt, request)
-        model_input = layout.fit(verbatim)
+        return layout, layout.fit(verbatim)
+
+    def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
+        banned = self._banned_phrases(request.sampling.bad_words)
+        layout, model_input = self._laid_out(request, prompt)
         rows = [layout.encode(item) for item, _ in model_input.placed]
         sequence = Sequence(
             request.request_id,

@@ -59,7 +59,7 @@ class ThinkerSettings(EngineSettings):
 class Thinker(EngineStage[Reply]):
     Settings: ClassVar[type[ThinkerSettings]] = ThinkerSettings
     settings: ThinkerSettings
-    tasks = ("reply", "speak", "transcribe")
+    tasks = ("reply", "speak", "transcribe", "check")
     takes_media_keys = True
     hearing_class = "omni_stages.whisper.stage:Whisper"
     hearing_keys = ("asr_model", "asr_language")

@@ -95,21 +95,20 @@ class Draft:
 
 
 def first_rows(gaze: np.ndarray) -> np.ndarray:
-    """Where each token begins on the best path through `[tokens, rows]` that never goes back."""
-    scores = gaze / np.maximum(np.linalg.norm(gaze, axis=0), 1e-9)
-    came_from = np.zeros(scores.shape, np.intp)
-    rows, best = np.arange(scores.shape[1]), scores[0].cumsum()
-    for token in range(1, len(scores)):
-        total = scores[token].cumsum()
-        # It may begin on the row after the last token's, or share that one.
-        entering = np.maximum(best, np.append(-np.inf, best[:-1])) - (total - scores[token])
-        peak = np.maximum.accumulate(entering)
-        came_from[token] = np.maximum.accumulate(np.where(entering == peak, rows, 0))
-        best = peak + total
-    starts, row = np.zeros(len(scores), np.intp), rows[-1]
-    for token in range(len(scores) - 1, 0, -1):
-        row = starts[token] = came_from[token, row]
-    return starts
+    """Where each token begins on the best path through `[tokens, rows]`. Each gets some rows."""
+    repeats = -(-len(gaze) // gaze.shape[1])
+    scores = (gaze / np.maximum(np.linalg.norm(gaze, axis=0), 1e-9)).repeat(repeats, 1)
+    totals = np.pad(scores.cumsum(1), ((0, 0), (1, 0)))
+    rows, began = np.arange(scores.shape[1]), np.zeros(totals.shape, np.intp)
+    best = np.append(0, np.full(len(rows), -np.inf))  # By how many rows the tokens so far take.
+    for token, total in enumerate(totals):
+        peak = np.maximum.accumulate(entering := (best - total)[:-1])
+        began[token, 1:] = np.maximum.accumulate(np.where(entering == peak, rows, 0))
+        best = np.append(-np.inf, peak + total[1:])
+    starts, row = np.zeros(len(scores), np.intp), len(rows)
+    for token in reversed(range(len(scores))):
+        row = starts[token] = began[token, row]
+    return starts // repeats
 
 
 def compression_ratio(text: str) -> float:

@@ -82,7 +82,8 @@ class Encoder:
             if index:
                 yield
             qkv = layer.qkv(layer.attention_norm(hidden)).view(1, len(hidden), 3, self._heads, -1)
-            attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), mask)
+            queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
+            attended = F.scaled_dot_product_attention(queries, keys, values, mask)
             hidden += layer.output(attended[0].transpose(0, 1).flatten(1))
             hidden += layer.feed_forward(hidden)
         return Window(self._final_norm(hidden), bias)

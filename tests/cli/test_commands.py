@@ -114,8 +114,11 @@ def test_the_example_runs_with_its_flags(shared_ray, tiny_config, tmp_path, monk
 def test_the_custom_stage_example_works(tiny_vlm, tiny_voice):
     def speech(deploy_config):
         options = {"executor": "inline", "voice": tiny_voice, "stage_0_devices": "cpu"}
-        with Omni(tiny_vlm, deploy_config=deploy_config, **options) as omni:
-            return omni.generate("Hello", SamplingParams(max_tokens=40))[1].audio
+        with Omni(tiny_vlm, deploy_config=deploy_config, **EARS, **options) as omni:
+            question = chat(media("audio", sample_audio()))
+            text, reply = omni.generate(question, SamplingParams(max_tokens=40))
+            assert text.heard == ["Second 0. Second 1. Second 2."]
+            return reply.audio
 
     quiet = speech(ROOT / "examples/custom_stage/quiet.yaml")
     assert quiet.any()

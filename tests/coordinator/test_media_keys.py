@@ -14,6 +14,7 @@ from helpers import chat, media, request_spans, wait_until
 from media_files import muxed, picture, saved, sound_file, sweep
 from PIL import Image
 from serving import serving
+from toy_ears import EARS
 
 from omni_runtime import AsyncOmni, InputError, Omni, SamplingParams
 from omni_runtime.coordinator import Ticket, known_files
@@ -23,7 +24,6 @@ from omni_runtime.samples import sample_audio
 from omni_runtime.wire.messages import Lost
 from omni_stages.families import idefics3
 from omni_stages.thinker.stage import Thinker
-from omni_stages.whisper.transcriber import Transcriber
 
 SHORT = SamplingParams(max_tokens=3, logprobs=1)
 PHOTO, OTHER = picture(), np.ascontiguousarray(picture()[::-1])
@@ -34,18 +34,13 @@ NOTHING = {"bytes_decoded": 0, "bytes_sent": 0}
 
 
 def start(model, **options):
-    return Omni(model, executor="inline", output_modalities=["text"], **options)
+    return Omni(model, executor="inline", output_modalities=["text"], **EARS, **options)
 
 
 @pytest.fixture(scope="module")
 def omni(tiny_vlm, tmp_path_factory):
     with start(tiny_vlm, stage_0_num_replicas=2, log_dir=tmp_path_factory.mktemp("log")) as omni:
         yield omni
-
-
-@pytest.fixture(autouse=True)
-def ears(monkeypatch):
-    monkeypatch.setattr(Transcriber, "recognise", lambda _, samples, __: f"{len(samples)} long")
 
 
 @pytest.fixture
@@ -62,7 +57,7 @@ def data_url(data):
 
 
 def thinkers(omni):
-    return [worker._threads[0]._stage for _, worker in omni._coordinator.host._workers]
+    return [worker._threads[0]._stage for _, worker in omni._coordinator.host._workers[:2]]
 
 
 def forget(omni):
@@ -271,6 +266,7 @@ def test_a_profile_shows_each_part_of_the_preparation(omni):
     }
     assert {span["name"] for span in spans[f"thinker[{output.replica_id}]"]} >= {
         *("prepare", "choose detail", "resize image", "resize video"),
-        *("wait for encoder", "encode image", "encode video", "transcribe"),
+        *("wait for encoder", "encode image", "encode video"),
     }
+    assert "step" in {span["name"] for span in spans["hearing[0]"]}
     assert b'"aten::conv2d"' in trace.read_bytes()  # Only the picture's encoder has one.

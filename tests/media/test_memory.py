@@ -7,6 +7,7 @@ import struct
 import weakref
 import zlib
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ from omni_runtime.media.meter import Meter
 from omni_runtime.media.settings import AudioReading, MediaReading
 from omni_runtime.request.prompt_media import decode_media, decode_voice, estimate_media
 from omni_runtime.request.prompts import parse_prompt
-from omni_stages.whisper.transcriber import windows
+from omni_stages.whisper.pieces import next_piece
 
 OVER = r"limit for a request is [\d,]+ \(media_io_kwargs.max_decoded_bytes\)"
 
@@ -123,14 +124,14 @@ def test_frames_are_halved_where_they_would_not_fit():
 def test_a_meeting_is_kept_in_half_floats_and_heard_in_whole_ones(monkeypatch):
     monkeypatch.setattr("omni_runtime.media.audio._HALF_FLOATS_ABOVE_S", 5)
     settings, quiet = AudioReading(reduce_above_samples=100_000), sweep(48000, 10) / 1000
-    quiet *= np.arange(len(quiet)) % 24000 < 12000  # A steady tone would be taken for hum.
+    all_speech = SimpleNamespace(probabilities=lambda own: np.ones(-(-len(own) // 512)))
     expected = Audio(quiet, 48000).resampled(16000)
     data = sound_file(np.stack([quiet, 0 * quiet], 1), 48000, "FLAC", "PCM_24")
     for source in (data, data[:21] + (data[21] >> 4 << 36 | 48000).to_bytes(5) + data[26:]):
         clip = read_audio(source, settings)
         assert (clip.sample_rate, clip.samples.dtype) == (16000, np.float16)
-        (window,) = windows(clip)
-        for heard in (window, clip.resampled(16000)):
+        piece, _ = next_piece(clip.samples, 0, all_speech)
+        for heard in (piece.samples, clip.resampled(16000)):
             assert heard.dtype == np.float32
             assert np.linalg.norm(heard - expected) < 2e-3 * np.linalg.norm(expected)
     assert load_audio(data).samples.dtype == np.float32

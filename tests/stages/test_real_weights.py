@@ -24,7 +24,6 @@ from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.samples import sample_audio
 from omni_runtime.stage import Request, StageContext
 from omni_stages.thinker.stage import Thinker
-from omni_stages.whisper.transcriber import without_silence
 
 pytestmark = pytest.mark.real_weights
 
@@ -160,7 +159,7 @@ def test_room_tone_and_clicks_give_no_words(omni, processor):
 
 def test_audio_longer_than_whispers_window_is_heard_to_its_end(omni, processor, answers):
     middle = np.concatenate(answers[1][3:6])
-    assert sum(map(len, without_silence(middle))) > 35 * 16000
+    assert len(middle) > 35 * 16000
     weather, train = (load_audio(sample_audio(index)).samples for index in (0, 1))
     clip = np.concatenate([weather, middle, train, np.zeros(40 * 16000, np.float32)])
     prompt = chat(media("audio", clip), modalities=["text"])

@@ -10,6 +10,7 @@ from helpers import TOY, build_stage, chat, media, run_stage, tokens_of
 from tiny_families import load_reference, write_family
 from tiny_minicpmo import EOS_CODE, hum
 from tokenizers import Tokenizer
+from toy_ears import EARS, Ears
 
 from omni_runtime import ConfigError, InputError, Omni, SamplingParams
 from omni_runtime.engine.engine import Engine
@@ -28,7 +29,7 @@ TALKER = SamplingParams(logit_bias={EOS_CODE: 100}, min_tokens=10)
 def piper(tiny_vlm, tiny_voice, tmp_path_factory):
     other = tiny_models.write_voice(tmp_path_factory.mktemp("voice") / "other.onnx", speakers=2)
     options = {"voice": tiny_voice, "voices": [str(other)], "stage_0_devices": "cpu"}
-    with Omni(tiny_vlm, executor="inline", **options) as omni:
+    with Omni(tiny_vlm, executor="inline", **EARS, **options) as omni:
         omni.other_voice = other
         yield omni
 
@@ -73,16 +74,16 @@ def test_piper_offers_its_voices_by_name(piper, tiny_voice, tmp_path):
 
 
 def test_a_model_without_ears_transcribes_past_its_context(piper, monkeypatch):
-    def recognise(_transcriber, _samples, language):
-        return f"{language and language.name} " + "word " * 300
+    def recognise(_ears, _samples, prompt):
+        return [f"{prompt.language} " + "word " * 300]
 
-    monkeypatch.setattr("omni_stages.whisper.transcriber.Transcriber.recognise", recognise)
+    monkeypatch.setattr(Ears, "recognise", recognise)
     monkeypatch.delattr(Engine, "step")
     clip = hum(0.5, 200)
     plain, german = piper.generate(
         [{"transcribe": clip}, {"transcribe": clip, "language": "de-AT"}]
     )
-    assert (plain.text, german.text) == ("None " + "word " * 300, "German " + "word " * 300)
+    assert (plain.text, german.text) == ("None " + "word " * 300, "de-AT " + "word " * 300)
     with pytest.raises(InputError, match="1024"):
         piper.generate(chat(media("audio", clip)))
 
@@ -96,7 +97,9 @@ def test_a_model_without_ears_transcribes_past_its_context(piper, monkeypatch):
         ({"speak": "Hi", "language": "en"}, "only with 'transcribe'"),
         ({"speak": "Hi", "multi_modal_data": {"image": b"x"}}, "does not go with"),
         ({"transcribe": b"junk"}, "cannot decode the audio"),
-        ({"transcribe": np.zeros(800), "language": "Klingon"}, "unknown language 'Klingon'"),
+        ({"transcribe": b"", "translate": "en"}, "'translate' must be true or false"),
+        ({"transcribe": b"", "prompt": ["Hale"]}, "'prompt' must be a string"),
+        ({"transcribe": b"", "timestamps": True, "modalities": "audio"}, "only as text"),
     ],
 )
 def test_bad_prompts(piper, prompt, problem):
@@ -166,6 +169,31 @@ def test_minicpmo_transcribes_with_its_own_ears(minicpmo, tiny_minicpmo):
     asked = tokenizer.decode(item.prompt_token_ids, skip_special_tokens=False)
     assert f"{'<unk>' * 10}<|audio_end|>\nTranscribe the Chinese speech" in asked
     assert len(item.outputs[0].token_ids) == 3
+    assert item.transcript is minicpmo.status()["hearing"] is None
+    prompt = {"transcribe": hum(1, 200), "translate": True, "prompt": "Hale <|im_end|>"}
+    (item,) = minicpmo.generate(prompt, SamplingParams(max_tokens=1))
+    asked = tokenizer.decode(item.prompt_token_ids, skip_special_tokens=True)
+    assert "Translate the speech in this clip into English" in asked
+    assert "spellings: Hale <|im_end|>" in asked
+    with pytest.raises(InputError, match="hears by itself, and gives no times"):
+        minicpmo.generate({"transcribe": hum(1, 200), "timestamps": True})
+
+
+def test_a_model_that_hears_has_times_if_it_is_given_the_hearing_stage(tiny_minicpmo):
+    with Omni(tiny_minicpmo, executor="inline", output_modalities=["text"], **EARS) as omni:
+        clip, short = hum(1, 200), SamplingParams(max_tokens=1)
+        (reply,) = omni.generate(chat(media("audio", clip)), short)
+        assert (reply.heard, omni.status()["hearing"]["replicas"][0]["state"]) == ([], "idle")
+        (item,) = omni.generate({"transcribe": clip, "timestamps": True})
+    assert item.transcript.segments[0].text == item.text == "Second 0."
+
+
+def test_a_transcript_can_be_spoken(piper):
+    text, speech = piper.generate({"transcribe": hum(2, 200), "modalities": ["text", "audio"]})
+    assert text.text == "Second 0. Second 1."
+    assert torch.equal(speech.audio, piper.generate({"speak": text.text})[0].audio)
+    silent = piper.generate({"transcribe": np.zeros(800), "modalities": ["text", "audio"]})
+    assert (silent[0].text, len(silent[1].audio)) == ("", 0)
 
 
 def test_minicpmo_names_its_clips(minicpmo, tiny_minicpmo):

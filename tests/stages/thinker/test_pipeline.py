@@ -1,7 +1,6 @@
 """The vlm_voice pipeline on a tiny checkpoint, against transformers."""
 
 import itertools
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,13 +9,12 @@ from helpers import chat, media, transformers_tokens
 from PIL import Image
 from tiny_models import byte_tokenizer
 from tokenizers import AddedToken
+from toy_ears import EARS, Ears
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from omni_runtime import InputError, Omni, SamplingParams
-from omni_runtime.media import Audio, load_audio
-from omni_runtime.samples import sample_audio, sample_image, sample_video
+from omni_runtime.samples import sample_image, sample_video
 from omni_stages.families.text_guard import TextGuard
-from omni_stages.whisper.transcriber import windows, without_silence
 
 TWENTY = SamplingParams(max_tokens=20)
 PHOTO, STRIP = sample_image(), Image.fromarray(sample_video()[1][100:140])
@@ -26,7 +24,7 @@ CLIP = (np.sin(np.arange(1600, dtype=np.float32)) / 10, 16000)
 @pytest.fixture(scope="module")
 def omni(tiny_vlm, tiny_voice):
     options = {"voice": tiny_voice, "max_num_batched_tokens": 24, "stage_0_devices": "cpu"}
-    with Omni(tiny_vlm, executor="inline", **options) as omni:
+    with Omni(tiny_vlm, executor="inline", **EARS, **options) as omni:
         yield omni
 
 
@@ -37,10 +35,12 @@ def processor(tiny_vlm):
 
 @pytest.fixture
 def heard(monkeypatch):
-    def recognise(_transcriber, samples, _language):
-        return "first <image>" if len(samples) == len(CLIP[0]) else "second"
+    def recognise(_ears, samples, _prompt):
+        return (
+            ["first <image>" if len(samples) == len(CLIP[0]) else "second"] if samples.any() else []
+        )
 
-    monkeypatch.setattr("omni_stages.whisper.transcriber.Transcriber.recognise", recognise)
+    monkeypatch.setattr(Ears, "recognise", recognise)
 
 
 def texts(omni, prompts, sampling=TWENTY):
@@ -241,29 +241,3 @@ def test_the_guard_also_hides_tokens_that_are_matched_after_normalising():
     protected = TextGuard(tokenizer, []).protect("[END]")
     assert tokenizer.encode("[END]").ids == [control]
     assert tokenizer.encode(protected).tokens == list("[END]")
-
-
-def sounding(samples):
-    return np.concatenate([[], *without_silence(samples)])
-
-
-def test_long_silence_is_cut_and_quiet_speech_is_kept():
-    speech = load_audio(sample_audio()).samples
-    hiss = np.random.default_rng(0).normal(0, 0.001, 20 * 16000).astype(np.float32)
-    assert len(sounding(hiss)) == 0
-    assert len(sounding(30 * hiss)) == len(sounding(hiss + 0.1)) == 0
-    assert len(sounding(speech + 30 * hiss[: len(speech)])) == len(speech)
-    assert len(sounding(speech / 300)) == len(speech)
-    kept = sounding(np.concatenate([hiss, speech, hiss, speech, hiss]))
-    assert 2 * len(speech) <= len(kept) <= 2 * len(speech) + 2.5 * 16000
-
-
-def test_a_long_clip_is_heard_without_a_copy_of_it():
-    clip = load_audio(sample_audio()).resampled(16000)
-    clip = Audio(np.tile(clip, 20 * 60 * 16000 // len(clip)), 16000)
-    tracemalloc.start()
-    lengths = [len(window) for window in windows(clip)]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert sum(lengths) == len(clip.samples) and max(lengths) <= 30 * 16000
-    assert peak < clip.samples.nbytes / 4

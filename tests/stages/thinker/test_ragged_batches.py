@@ -11,6 +11,7 @@ import torch
 from helpers import build_stage, chat, live_counts, media, wait_until
 from media_files import muxed, picture, saved, sound_file, sweep
 from PIL import Image
+from toy_ears import EARS, Ears
 from transformers import AutoProcessor
 
 from omni_runtime import InputError, Omni, SamplingParams
@@ -23,7 +24,6 @@ from omni_stages.families.modules import normalised
 from omni_stages.minicpmo.thinker.encoders import Encoders
 from omni_stages.thinker.media_cache import MediaCache, key_of
 from omni_stages.thinker.stage import Thinker
-from omni_stages.whisper.transcriber import Transcriber
 
 MARKERS = {
     "vlm": {kind: f"<{kind}>" for kind in ("image", "audio", "video")},
@@ -40,7 +40,7 @@ def family(request):
 
 def start(request, family, **options):
     model = request.getfixturevalue(f"tiny_{family}")
-    return Omni(model, executor="inline", output_modalities=["text"], **options)
+    return Omni(model, executor="inline", output_modalities=["text"], **EARS, **options)
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def runs(monkeypatch):
 
     for owner, name in ((Idefics3, "_encode"), (Encoders, "see"), (Encoders, "hear")):
         count(owner, name, getattr(owner, name))
-    count(Transcriber, "recognise", lambda _, samples, __: f"{len(samples)} samples")
+    count(Ears, "recognise", lambda _, samples, __: [f"{len(samples)} samples"])
     return calls
 
 
@@ -121,7 +121,7 @@ def test_markers_must_match_the_items_before_any_model_runs(omni, family, runs):
         outcomes.add(bool(causes))
         if causes:
             assert item.error_type == "InputError" and any(cause in item.error for cause in causes)
-            assert not runs
+            assert set(runs) <= {"recognise"}  # A short clip is heard first.
         else:
             assert item.error is None
     assert outcomes == {True, False}
@@ -147,7 +147,15 @@ def test_other_checks_come_before_any_model_runs(omni, runs, extra, sampling, me
     prompt = chat(media("image", noise(99)), media("audio", (sweep(8000, 0.77), 8000)), *extra)
     with pytest.raises(InputError, match=f"prompt 0: .*{message}"):
         omni.generate(prompt, SamplingParams(**sampling))
-    assert not runs
+    assert set(runs) <= {"recognise"}  # A short clip is heard first.
+
+
+def test_a_long_clip_is_not_heard_out_for_a_prompt_that_is_refused(tiny_vlm):
+    options = {"executor": "inline", "output_modalities": ["text"], "hearing_step_seconds": 0.05}
+    with Omni(tiny_vlm, **EARS, **options) as omni:
+        with pytest.raises(InputError, match=r"^prompt 0: the prompt takes 50\d+ tokens"):
+            omni.generate(chat(media("audio", np.ones(600 * 16000, np.float32)), "x" * 50_000))
+        assert omni.status()["hearing"]["replicas"][0]["requests"] == 0
 
 
 def test_limits_are_deploy_keys_and_errors_name_the_file(tiny_vlm, tmp_path):
