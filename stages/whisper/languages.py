@@ -25,4 +25,11 @@ def find_language(given: str | None) -> Language | None:
         raise InputError(
             f"unknown language '{given[:100]}'; give a code such as 'en' or 'zh', or '{AUTO}'"
         )
-    return Language(code, LANGUAGES[code].title())
+    return Language(code, name_of(code))
+
+
+def name_of(code: str) -> str:
+    """A fine-tuned checkpoint may have languages of its own."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    return LANGUAGES.get(code, code).title()

@@ -10,6 +10,7 @@ from omni_runtime.stage import Segment, Word
 
 from .drafts import Draft, compression_ratio, first_rows
 from .encoder import ROW_SAMPLES
+from .languages import name_of
 from .vocabulary import HALF_A_CHARACTER, Vocabulary
 
 _ROW_S, _FRAME_S = ROW_SAMPLES / RATE, FRAME_SAMPLES / RATE
@@ -52,6 +53,7 @@ def segments_of(draft: Draft, vocabulary: Vocabulary, spaces_words: bool) -> lis
             draft.no_speech_prob,
             compression_ratio(draft.text),
             draft.reading.temperature,
+            name_of(draft.language),
         )
         for (own, words), (earliest, latest) in zip(phrases, bounds, strict=True)
     ]

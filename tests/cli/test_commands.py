@@ -5,13 +5,14 @@ import sys
 import pytest
 import soundfile
 import torch
-from helpers import ROOT, TOY, write_video
+from helpers import ROOT, TOY, chat, media, write_video
+from toy_ears import EARS
 
 from omni_runtime import CompletionOutput, Omni, OmniRequestOutput, SamplingParams
 from omni_runtime.cli import main
 from omni_runtime.cli.bench.command import summarise
 from omni_runtime.cli.bench.measure import StreamRecord
-from omni_runtime.samples import sample_image, sample_video
+from omni_runtime.samples import sample_audio, sample_image, sample_video
 
 
 @pytest.fixture
