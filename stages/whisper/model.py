@@ -37,10 +37,7 @@ class Model:
         sizes = read_config(folder / "config.json", Sizes)
         self.generation = generation = read_config(folder / GENERATION_FILE, Generation)
         self.vocabulary = Vocabulary(folder, generation)
-        quantization = settings.quantization if device.type == "cpu" else None
-        weights = open_weights(
-            model, settings.load_format, ("",), [(r"^model\.", "")], quantization
-        )
+        weights = open_weights(model, settings, ("",), [(r"^model\.", "")])
         dtype = weights.choose_dtype(settings.dtype, device, sizes.num_parameters)
         reader = LayerReader(weights, dtype, device)
         self._encoder = Encoder(sizes, reader)
@@ -50,8 +47,6 @@ class Model:
             window_bytes = 2 * sizes.decoder_layers * sizes.max_source_positions * sizes.d_model
             needed = weights.bytes_read + _WINDOWS_ON_A_CARD * window_bytes * dtype.itemsize
             card_share = max(card_share, needed / torch.cuda.mem_get_info(device)[1])
-        # The decoder's steps differ in their windows, so no graph would fit two of them.
-        settings = settings.model_copy(update={"enforce_eager": True})
         rules = Rules(self.vocabulary, sizes.vocab_size, device)
         self.engine = Engine(decoder, settings, card_share, rules)
 

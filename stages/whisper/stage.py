@@ -64,9 +64,10 @@ class Whisper(Stage):
     def __init__(self, settings: WhisperSettings, context: StageContext) -> None:
         super().__init__(settings, context)
         quieten_transformers()
-        if settings.quantization == "none":
-            settings = settings.model_copy(update={"quantization": None})
         device, share = torch.device(context.device), context.gpu_memory_utilization
+        quantization = "int8" if settings.quantization == "int8" and device.type == "cpu" else None
+        # The decoder's steps differ in their windows, so no CUDA graph would fit two of them.
+        settings = settings.model_copy(update={"quantization": quantization, "enforce_eager": True})
         self._model = Model(_repository(settings, context), settings, device, share)
         self._engine, self._detector = self._model.engine, VoiceDetector()
         self._recordings: dict[str, Recording] = {}
