@@ -11,7 +11,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from ..deploy.schema import HEARING_ID, DeployConfig, StageConfig
+from ..deploy.schema import DeployConfig, StageConfig
 from ..errors import InputError
 from ..media import Audio, Video
 from ..request.media_keys import Keyed, MediaMissingError, keyed
@@ -62,10 +62,11 @@ class Hearing:
         is_written = parsed.prompt.task == "transcribe" and parsed.modalities == ["text"]
         return is_written and self.stage is not None
 
-    def clips_of(self, ticket: Ticket, prompt: Prompt) -> dict[str, list[Keyed | None]]:
+    def clips_of(self, parsed: ParsedPrompt) -> dict[str, list[Keyed | None]]:
         """By kind, each item that has sound to write down. It hashes them, on any thread."""
+        prompt = parsed.prompt
         is_needed = self._limits or prompt.task == "transcribe"
-        if not (self.stage and is_needed) or ticket.first_id == HEARING_ID:
+        if not (self.stage and is_needed) or self.replies_to(parsed):
             return {}
         return {
             kind: [

@@ -74,8 +74,8 @@ class MediaReader:
         prompt = decode_media(given, self.settings, hear_videos, meter, read_item)
         as_if_all_sent, sent = meter.kept, meter.copies * sum(map(bytes_in, prompt.media_items()))
         voice = decode_voice(parsed.voice, self.settings.audio, meter)
-        ticket.clips = self._hearing.clips_of(ticket, prompt)
         decoded = replace(parsed, prompt=prompt, voice=voice)
+        ticket.clips = self._hearing.clips_of(decoded)
         if not is_keyed or all(item.content is not None for item in prompt.media_items()):
             return decoded, parsed if _is_worth_keeping(parsed, meter.kept) else None
         again = replace(decoded, prompt=replace(given, media=sources))
