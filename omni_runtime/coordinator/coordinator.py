@@ -33,7 +33,7 @@ from .ticket import Attempt, Ticket
 logger = logging.getLogger(__name__)
 
 _DEADLINE_STEP_S, _STEPS_PER_TICK = 0.1, 10
-_TICKS_PER_SWEEP, _MOST_TICKS_BETWEEN_CHECKS = 5, 16
+_TICKS_PER_SWEEP, _TICKS_PER_WAKE, _MOST_TICKS_BETWEEN_CHECKS = 5, 30, 16
 _MOST_FAR_BEHIND = 16
 _TURNS_LOOKED_BACK = 16
 
@@ -60,6 +60,7 @@ class Coordinator:
         self._router = Router(plans, self._courier, self._end, self._wake)
         self.hearing = Hearing(self._start_errand, partial(self._do, self._end), self._router.want)
         self._admitted: dict[Ticket, None] = {}
+        self._errands: dict[Ticket, None] = {}  # They take no place among the admitted.
         self._at_the_door: dict[Ticket, None] = {}
         self._with_deadline: dict[Ticket, None] = {}
         self._behind = WeakSet[Ticket]()  # Also those that have ended, while their output is held.
@@ -136,8 +137,7 @@ class Coordinator:
             self._open(ticket, parsed, None)
 
     def _start_errand(self, ticket: Ticket) -> None:
-        """It has its request's place, or a full house could wait for its own clips."""
-        self._admitted[ticket] = None
+        self._errands[ticket] = None
         self._router.want(ticket)
 
     def _set_aside(self, ticket: Ticket) -> None:
@@ -150,9 +150,11 @@ class Coordinator:
 
     def _open(self, ticket: Ticket, decoded: ParsedPrompt, again: ParsedPrompt | None) -> None:
         keys = [item.key for item in decoded.prompt.media_items() if isinstance(item, Keyed)]
-        if ticket.draws[0] and keys != ticket.media_keys:
+        if ticket not in self._admitted:  # It ended while its clips were being read.
+            self.hearing.release(ticket)
+        elif ticket.draws[0] and keys != ticket.media_keys:
             self._end(ticket, InputError("one of its files changed while the reply was under way"))
-        elif ticket in self._admitted:
+        else:
             ticket.prompt, ticket.voice = decoded.prompt, decoded.voice
             ticket.undecoded, ticket.media_keys = again, keys
             try:
@@ -261,7 +263,7 @@ class Coordinator:
 
     def on_failed_wake(self, plan: WorkerPlan, cause: str) -> None:
         if not self.closed:
-            logger.warning("%s. It is tried again when a request needs it", cause.rstrip("."))
+            logger.warning("%s. It is tried again later", cause.rstrip("."))
             self._do(self._router.on_failed_wake, self._replica(plan), cause)
 
     def on_death(self, plan: WorkerPlan, cause: str, while_starting: bool = False) -> float:
@@ -294,7 +296,7 @@ class Coordinator:
         self._media.tick()
         for replica in self._router.replicas:
             replica.tick()
-        for ticket in self._admitted:
+        for ticket in [*self._admitted, *self._errands]:
             self._resume(ticket)
             ticket.quiet_ticks += 1
             quiet = ticket.quiet_ticks
@@ -302,6 +304,8 @@ class Coordinator:
                 self._router.check(ticket)
         if self._ticks % _TICKS_PER_SWEEP == 0:
             self._router.sweep()
+        if self._ticks % _TICKS_PER_WAKE == 0:
+            self._router.wake_the_rest(HEARING_ID)
         self._router.unsettle()
 
     def abort(self, tickets: Collection[Ticket], error: Exception | None = None) -> None:
@@ -312,35 +316,44 @@ class Coordinator:
             self.abort([each for each in self._requests() if each.request_id in request_ids])
 
     def _requests(self) -> list[Ticket]:
-        return [*self._at_the_door, *(each for each in self._admitted if not each.is_an_errand)]
+        return [*self._at_the_door, *self._admitted]
 
     def _end_all(self, tickets: list[Ticket], error: Exception | None) -> None:
         for ticket in tickets:
             self._end(ticket, error)
 
     def _end(self, ticket: Ticket, error: Exception | None = None) -> None:
+        if ticket in self._errands:
+            self._end_errand(ticket, error)
         if ticket not in self._admitted and ticket not in self._at_the_door:
             return
         for table in (self._admitted, self._at_the_door, self._with_deadline):
             table.pop(ticket, None)
-        if ticket.is_an_errand:
-            ticket.error = error
-        elif error is not None:
+        if error is not None:
             ticket.error = type(error)(f"prompt {ticket.index}: {error}")
             vars(ticket.error).update(vars(error))
         try:
             for stage_id in list(ticket.unfinished) if error is None else ():
                 ticket.deliver(stage_id, Chunk("", finish_reason="abort"))
-            now = time.time()
-            began = now - (time.perf_counter() - ticket.began)
-            whole = ticket.prompt.task if ticket.is_an_errand and ticket.prompt else "request"
-            self.recorder.span(ticket.request_id, whole, began, now)
-            if self._on_end and not ticket.is_an_errand:
+            self._record_life(ticket, "request")
+            if self._on_end:
                 self._on_end(ticket)
         finally:
             self._set_aside(ticket)
             ticket.prompt = ticket.voice = ticket.undecoded = None
             ticket.sink(ticket, None)
+
+    def _end_errand(self, ticket: Ticket, error: Exception | None) -> None:
+        del self._errands[ticket]
+        self._router.release(ticket)
+        if ticket.prompt:
+            self._record_life(ticket, ticket.prompt.task)
+        ticket.error, ticket.prompt = error, None
+        ticket.sink(ticket, None)
+
+    def _record_life(self, ticket: Ticket, name: str) -> None:
+        now = time.time()
+        self.recorder.span(ticket.request_id, name, now - (time.perf_counter() - ticket.began), now)
 
     def check_health(self) -> None:
         self._require_open()
@@ -367,8 +380,7 @@ class Coordinator:
             if self.closed:
                 return
             self._closing.set()
-            tickets = [*self._at_the_door, *self._admitted]
-            self.abort(tickets, EngineDeadError("the engine was closed"))
+            self.abort(self._requests(), EngineDeadError("the engine was closed"))
         self.host.close()
 
 

@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from ..deploy.schema import DeployConfig, StageConfig
 from ..errors import InputError
 from ..media import Audio, Video
-from ..request.media_keys import Keyed, MediaMissingError, keyed
+from ..request.media_keys import Keyed, keyed
 from ..request.outputs import OmniRequestOutput
 from ..request.prompts import ParsedPrompt, Prompt
 from ..stage import TranscriptLimits
@@ -23,6 +23,8 @@ from .ticket import Ticket
 _ENTRY_BYTES = 512  # Roughly what Python needs for one, besides its text.
 _CHECKED_ABOVE_S = 30
 _MOST_CHARACTERS_A_TOKEN = 8  # Speech has about four.
+
+_Sink = Callable[[Ticket, OmniRequestOutput | None], None]
 
 
 @dataclass(eq=False)
@@ -35,7 +37,8 @@ class _Clip:
 class Hearing:
     """Not for several threads at once. It does nothing until `set_up` has given it a stage.
 
-    `start` takes an errand's ticket, and `on_heard` one whose prompt has all its transcripts.
+    An errand is a ticket that serves a request: it has a clip heard, or a prompt checked. `start`
+    takes one of those, and `on_heard` a request whose prompt has all its transcripts.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class Hearing:
         self.stage: StageConfig | None = None
         self._limits: TranscriptLimits | None = None
         self._under_way: dict[Hashable, _Clip] = {}
+        self._checks: dict[Ticket, Ticket] = {}
         self._known = LRUCache[Hashable, str](0)
 
     def set_up(self, config: DeployConfig, limits: TranscriptLimits | None) -> None:
@@ -79,15 +83,11 @@ class Hearing:
     def hear(self, ticket: Ticket, prompt: Prompt) -> None:
         """Raises `MediaMissingError` if it knows nothing of a clip that came as a key."""
         clips = {_key(clip, prompt): clip for clip in _each(ticket.clips)}
-        ticket.words |= {key: self._known[key] for key in clips if key in self._known}
+        ticket.words = {key: self._known[key] for key in clips if key in self._known} | ticket.words
         unheard = {key: clip for key, clip in clips.items() if key not in ticket.words}
         sounds = {key: _sound(clip) for key, clip in unheard.items() if key not in self._under_way}
         for key, sound in sounds.items():
-            own = prompt if prompt.task == "transcribe" else Prompt(cache_salt=prompt.cache_salt)
-            own = replace(own, task="transcribe", media={"audio": [sound]})
-            self._under_way[key] = _Clip(
-                self._send(ticket, self.stage, own, partial(self._take, key))
-            )
+            self._begin(key, sound, ticket, prompt)
         seconds = sum(len(sound.samples) / sound.sample_rate for sound in sounds.values())
         if seconds > _CHECKED_ABOVE_S and prompt.task == "reply":
             self._check(ticket, prompt)
@@ -95,10 +95,19 @@ class Hearing:
             self._under_way[key].waiting[ticket] = None
         self._finish(ticket)
 
-    def _send(
-        self, parent: Ticket, stage: Any, prompt: Prompt, sink: Callable[..., None]
-    ) -> Ticket:
-        ticket = Ticket(parent.request_id, parent.index, sink, is_an_errand=True, prompt=prompt)
+    def _begin(self, key: Hashable, sound: Audio, parent: Ticket, prompt: Prompt) -> None:
+        assert self.stage, "there are no clips without it"
+        own = prompt if prompt.task == "transcribe" else Prompt(cache_salt=prompt.cache_salt)
+        own = replace(own, task="transcribe", media={"audio": [sound]})
+        self._under_way[key] = _Clip(self._send(parent, self.stage, own, partial(self._take, key)))
+
+    def _send(self, parent: Ticket, stage: StageConfig, prompt: Prompt, take: _Sink) -> Ticket:
+        def sink(ticket: Ticket, delta: OmniRequestOutput | None) -> None:
+            if delta is not None:  # Or it would be parked, as for a slow reader.
+                ticket.mark_read(delta)
+            take(ticket, delta)
+
+        ticket = Ticket(parent.request_id, parent.index, sink, prompt=prompt)
         ticket.stages, ticket.unfinished = [stage], {stage.stage_id: "text"}
         ticket.sampling = parent.sampling
         self._start(ticket)
@@ -108,18 +117,21 @@ class Hearing:
         """So that a slip in the rest of the prompt does not show only after minutes of hearing."""
 
         def refuse(ticket: Ticket, delta: OmniRequestOutput | None) -> None:
-            if isinstance(ticket.error, InputError):
+            if isinstance(ticket.error, InputError) and self._checks.get(parent) is ticket:
                 self._end(parent, ticket.error)
 
         if "check" in (first := parent.stages[0]).stage_class.tasks:
             blank = _with_transcripts(prompt, _by_kind(parent.clips, lambda clip: ""))
-            self._send(parent, first, replace(blank, task="check"), refuse)
+            self._checks[parent] = self._send(parent, first, replace(blank, task="check"), refuse)
+
+    def _stop_check(self, parent: Ticket) -> None:
+        if check := self._checks.pop(parent, None):
+            self._end(check, None)
 
     def _take(self, key: Hashable, ticket: Ticket, delta: OmniRequestOutput | None) -> None:
         if (clip := self._under_way.get(key)) is None or clip.ticket is not ticket:
             return
         if delta is not None:
-            ticket.mark_read(delta)
             clip.text += delta.text
             self._refuse_if_too_long(clip)
             return
@@ -152,10 +164,12 @@ class Hearing:
             transcripts = _by_kind(ticket.clips, lambda clip: words[_key(clip, prompt)])
             ticket.prompt, ticket.clips = _with_transcripts(prompt, transcripts), {}
             ticket.heard = [text for text in prompt.in_order(transcripts) if text is not None]
+        self._stop_check(ticket)
         self._on_heard(ticket)
 
     def release(self, ticket: Ticket) -> None:
         """A clip that no one else waits for is given up."""
+        self._stop_check(ticket)
         if ticket.clips:
             ticket.clips = {}
             for key, clip in list(self._under_way.items()):
@@ -185,9 +199,8 @@ def _key(clip: Keyed, prompt: Prompt) -> Hashable:
 
 
 def _sound(clip: Keyed) -> Audio:
-    if clip.content is None:
-        raise MediaMissingError
-    return clip.content.audio if isinstance(clip.content, Video) else clip.content  # type: ignore[return-value]
+    content = clip.require_content()
+    return content.audio if clip.has_sound_track else content
 
 
 def _with_transcripts(prompt: Prompt, transcripts: dict[str, list[str | None]]) -> Prompt:

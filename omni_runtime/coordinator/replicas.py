@@ -55,10 +55,14 @@ class Replica:
         return self.plan.starts_late and not self.is_woken
 
     @property
+    def has_run(self) -> bool:
+        return self.restarts >= 0
+
+    @property
     def state(self) -> str:
         if self.is_up:
             return "running"
-        if self.plan.starts_late and self.restarts < 0:
+        if self.plan.starts_late and not self.has_run:
             return "idle" if self.is_asleep else "starting"
         strikes = self.strikes + _STRIKES_FOR_A_CULPRIT * self.culprits
         return "failed" if strikes >= _FAILED_AT_STRIKES else "restarting"

@@ -58,15 +58,25 @@ class Router:
         return error.summarised(f"stage '{replica.name_of(stage_id)}' keeps failing")
 
     def wake(self, stage_id: int) -> None:
+        """All together, or replicas that fail by turns could keep a request waiting for ever."""
         if all(replica.is_asleep for replica in self.by_stage[stage_id]):
-            for replica in self.by_stage[stage_id]:
+            self._wake_sleepers(stage_id)
+
+    def wake_the_rest(self, stage_id: int) -> None:
+        """Those whose first start failed, while another's went well."""
+        if any(replica.has_run for replica in self.by_stage.get(stage_id, ())):
+            self._wake_sleepers(stage_id)
+
+    def _wake_sleepers(self, stage_id: int) -> None:
+        for replica in self.by_stage[stage_id]:
+            if replica.is_asleep:
                 replica.is_woken = True
                 self._wake(replica.plan)
 
     def on_failed_wake(self, replica: Replica, cause: str) -> None:
         """Those that wait for it fail, and the next request tries again."""
         replica.is_woken, (stage_id,) = False, replica.stage_ids
-        if all(other.is_asleep for other in self.by_stage[stage_id]):
+        if all(other.is_asleep or other.cannot_run for other in self.by_stage[stage_id]):
             error = EngineGenerateError(cause)
             for ticket in [each for each in self.unplaced if each.first_id == stage_id]:
                 self._fail(ticket, error.summarised(f"stage '{replica.plan.name}' did not start"))
@@ -120,8 +130,6 @@ class Router:
         # Further up, the stages in between may need what was heard, or change its length.
         feeds_only_ends = not any(other.input in consumers for other in ticket.stages)
         delivered = ticket.delivered[stage_id]
-        if stage_id != HEARING_ID:  # That one goes on where it was, and repeats nothing.
-            delivered.rewind()
         hop = Hop(
             self._newest_id,
             stage_id,
@@ -135,9 +143,12 @@ class Router:
             0 if consumers else delivered.samples,
             ticket.seconds_heard if feeds_only_ends else 0.0,
         )
-        self.attempts[hop.attempt_id] = ticket.attempts[stage_id] = Attempt(ticket, hop, replica)
-        if stage_id == HEARING_ID:
-            ticket.attempts[stage_id].draws_seen[stage_id] = len(hop.forced_draws)
+        attempt = Attempt(ticket, hop, replica)
+        self.attempts[hop.attempt_id] = ticket.attempts[stage_id] = attempt
+        if stage_id == HEARING_ID:  # That one goes on where it was, and repeats nothing.
+            attempt.draws_seen[stage_id] = len(hop.forced_draws)
+        else:
+            delivered.rewind()
         replica.take(ticket, stage_id)
 
     def _send_route(self, ticket: Ticket, opens: bool, spared: set[int]) -> None:

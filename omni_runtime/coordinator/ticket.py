@@ -42,8 +42,6 @@ class Ticket:
     """Gets each delta, then None when the request has ended. It must not block."""
     error: Exception | None = None
     is_streamed: bool = True
-    is_an_errand: bool = False
-    """It is no caller's request, but serves one: it has a clip heard, or a prompt checked."""
 
     stages: list[StageConfig] = field(default_factory=list)
     sampling: list[SamplingParams] = field(default_factory=list)

@@ -26,25 +26,13 @@ def test_every_request_ends_once_and_whole_whatever_the_order(seed, monkeypatch)
     }
     simulation = Simulation(seed, **shapes)
     rng = simulation.rng
-    for _ in range(2500):
-        luck, wires = rng.random(), simulation.busy_wires()
-        if luck < 0.012:
-            prompt = [7] * rng.randint(0, 9) + rng.choices(range(3), k=rng.randint(1, 20))
-            modalities = rng.choice([["text"], ["audio"], ["text", "audio"], ["text", "audio"]])
-            simulation.submit(prompt, rng.randint(1, 30), modalities)
-        elif luck < 0.015 and simulation.replies:
-            simulation.abort(rng.choice(simulation.replies[-6:]))
-        elif luck < 0.018 and simulation.loops:
-            simulation.kill(rng.choice(list(simulation.loops)))
-        elif luck < 0.04 and wires:
-            wire = simulation.wires[rng.choice(wires)]
-            wire.insert(rng.randint(1, len(wire)), wire[0])
-        elif luck < 0.048 and wires:
-            simulation.wires[rng.choice(wires)].popleft()
-        elif luck < 0.06:
-            simulation.coordinator.tick()
-        else:
-            simulation.advance()
+
+    def submit():
+        prompt = [7] * rng.randint(0, 9) + rng.choices(range(3), k=rng.randint(1, 20))
+        modalities = rng.choice([["text"], ["audio"], ["text", "audio"], ["text", "audio"]])
+        simulation.submit(prompt, rng.randint(1, 30), modalities)
+
+    simulation.misbehave(2500, submit)
     simulation.check()
     assert len(simulation.replies) > 10
     for reply in simulation.replies:

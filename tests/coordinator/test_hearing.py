@@ -31,7 +31,7 @@ def ears(omni):
 
 def is_at_rest(omni):
     coordinator = omni._coordinator
-    return not (coordinator._admitted or coordinator.hearing._under_way or ears(omni)["running"])
+    return not (coordinator._admitted or coordinator._errands or ears(omni)["running"])
 
 
 def test_it_starts_at_the_first_clip_and_is_no_numbered_stage(tmp_path):

@@ -6,6 +6,7 @@ its draws are forced. Each sample carries a checksum of all the codes before it.
 
 import random
 from collections import defaultdict, deque
+from types import MappingProxyType
 
 import numpy as np
 from helpers import TOY
@@ -168,25 +169,29 @@ class Reply:
 
 
 class Simulation:
+    stage_classes = MappingProxyType({0: Thinker, 1: Talker, 2: Vocoder})
+
     def __init__(self, seed=0, **overrides):
         self.rng = random.Random(seed)
-        config = load_deploy_config(TOY, overrides, [])
+        self.config = config = load_deploy_config(TOY, overrides, [])
         plans = plan_workers(config, config.stages, 0)
         self.plans = {address: plan for plan in plans for address in addresses_of(plan)}
         self.coordinator = Coordinator(config, plans, self)
         self.large_sends = deque()
         self.coordinator._courier._thread.submit = self.large_sends.append
+        self.asleep = {address for address, plan in self.plans.items() if plan.starts_late}
         self.wires, self.jobs = defaultdict(deque), defaultdict(list)
         self.loops, self.stages, self.replies = {}, {}, []
         self.unnoticed = set()
         for address in self.plans:
-            self.start(address)
+            if address not in self.asleep:
+                self.start(address)
 
     def send(self, address, messages, source=CALLER):
         self.wires[source, address].append(messages)
 
     def start(self, address):
-        self.stages[address] = (Thinker, Talker, Vocoder)[address[0]](self.rng)
+        self.stages[address] = self.stage_classes[address[0]](self.rng)
         self.loops[address] = StageLoop(
             self.plans[address].name,
             self.stages[address],
@@ -215,11 +220,13 @@ class Simulation:
             self.start(address)
 
     def submit(self, prompt, length, modalities=("text", "audio"), **fields):
-        reply = Reply(length, modalities)
+        return self.send_in(Reply(length, modalities), Prompt(token_ids=prompt, **fields))
+
+    def send_in(self, reply, prompt):
         reply.ticket = Ticket(f"r{len(self.replies)}", len(self.replies), reply)
         self.replies.append(reply)
-        sampling = [SamplingParams(max_tokens=length), SamplingParams(), SamplingParams()]
-        parsed = ParsedPrompt(Prompt(token_ids=prompt, **fields), modalities=list(modalities))
+        sampling = [SamplingParams(max_tokens=reply.length), SamplingParams(), SamplingParams()]
+        parsed = ParsedPrompt(prompt, modalities=list(reply.modalities))
         self.coordinator.submit(reply.ticket, parsed, sampling)
         return reply
 
@@ -262,7 +269,8 @@ class Simulation:
         choices += [
             (self.turn, a) for a, s in self.stages.items() if a not in frozen and s.has_work()
         ]
-        choices += [(self.revive, a) for a in self.plans if a not in self.loops and a not in frozen]
+        left_alone = {*self.loops, *self.asleep, *frozen}
+        choices += [(self.revive, a) for a in self.plans if a not in left_alone]
         choices += [(lambda sends: sends.popleft()(), self.large_sends)] if self.large_sends else []
         unread = [r for r in self.replies if r.num_read < len(r.deltas) and is_reading(r)]
         choices += [(self.read, reply) for reply in unread]
@@ -270,6 +278,27 @@ class Simulation:
             action, argument = self.rng.choice(choices)
             action(argument)
         return bool(choices)
+
+    def misbehave(self, steps, submit):
+        """Requests, aborts, deaths, repeats and losses come at random moments."""
+        rng = self.rng
+        for _ in range(steps):
+            luck, wires = rng.random(), self.busy_wires()
+            if luck < 0.012:
+                submit()
+            elif luck < 0.015 and self.replies:
+                self.abort(rng.choice(self.replies[-6:]))
+            elif luck < 0.018 and self.loops:
+                self.kill(rng.choice(list(self.loops)))
+            elif luck < 0.04 and wires:
+                wire = self.wires[rng.choice(wires)]
+                wire.insert(rng.randint(1, len(wire)), wire[0])
+            elif luck < 0.048 and wires:
+                self.wires[rng.choice(wires)].popleft()
+            elif luck < 0.06:
+                self.coordinator.tick()
+            else:
+                self.advance()
 
     def lockstep(self):
         """Deliver everything, and then let each stage take one step."""
