@@ -6,6 +6,7 @@ from .schema import HEARING, HEARING_ID, StageConfig
 
 _FIXED_KEYS = ("stage_id", "name", "input", "final_output_type", "process")
 _READ_BY_STAGE_0 = ("media_io_kwargs", "limit_mm_per_prompt")
+_AS_IN_STAGE_0 = ("env", "labels", "max_threads")
 
 
 def hearing_layers(layers: list[Layer], first: StageConfig) -> list[Layer]:
@@ -14,8 +15,8 @@ def hearing_layers(layers: list[Layer], first: StageConfig) -> list[Layer]:
     declaring = [layer for layer in layers if layer.hearing is not None]
     if not (class_path or declaring):
         return []
-    usual = {"name": HEARING, "final_output_type": "text", "class": class_path}
-    usual |= {"env": first.env, "labels": first.labels, "max_threads": first.max_threads}  # type: ignore[dict-item]
+    usual = {key: getattr(first, key) for key in _AS_IN_STAGE_0}
+    usual |= {"name": HEARING, "final_output_type": "text", "class": class_path}
     own = [Layer((declaring or layers)[0].file, {}, {HEARING_ID: usual})]
     for layer in layers:
         for key in layer.hearing or ():

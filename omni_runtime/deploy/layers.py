@@ -103,6 +103,10 @@ def file_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
         except ConfigError as error:
             raise ConfigError(f"{path}: base_config: {error}") from None
         layers = file_layers(parent, (*children, path))
+    if HEARING in own and own[HEARING] is None:
+        del own[HEARING]
+        for earlier in layers:
+            earlier.hearing = None
     layers.append(_with_stages(Layer(path, top), own))
     if not isinstance(platforms or {}, dict):
         raise ConfigError(f"{path}: platforms must map cpu or cuda to a patch")
@@ -126,19 +130,23 @@ def keyword_layer(keywords: Mapping[str, Any]) -> Layer:
         if match := _STAGE_KEYWORD.fullmatch(key):
             layer.stages.setdefault(int(match[1]), {})[match[2]] = value
         elif key == HEARING:
-            _with_stages(layer, {HEARING: value})
+            _add_hearing(layer, value)
         elif key.startswith(f"{HEARING}_"):
-            _with_stages(layer, {HEARING: {key.removeprefix(f"{HEARING}_"): value}})
+            _add_hearing(layer, {key.removeprefix(f"{HEARING}_"): value})
         else:
             layer.top[key] = value
     return layer
 
 
+def _add_hearing(layer: Layer, keys: Any) -> None:
+    if not isinstance(keys, dict):
+        raise ConfigError(f"{layer.where()}: {HEARING} must hold that stage's keys, or be {{}}")
+    layer.hearing = (layer.hearing or {}) | keys
+
+
 def _with_stages(layer: Layer, keys: dict[str, Any]) -> Layer:
     if HEARING in keys:
-        if not isinstance(keys[HEARING] or {}, dict) or keys[HEARING] is False:
-            raise ConfigError(f"{layer.where()}: {HEARING} must hold that stage's keys, or be {{}}")
-        layer.hearing = (layer.hearing or {}) | (keys[HEARING] or {})
+        _add_hearing(layer, keys[HEARING])
     if not isinstance(entries := keys.get("stages") or [], list):
         raise ConfigError(f"{layer.where()}: stages must be a list")
     for position, entry in enumerate(entries):

@@ -67,8 +67,14 @@ def plan_workers(
         by_process[stage.process or stage.stage_id].append(stage)
     try:
         workers = [worker for group in by_process.values() for worker in _replicas(group)]
+        hearers = _replicas([config.hearing]) if config.hearing else []
+        if hearers:
+            workers[0].checks = hearers[0]
         if num_gpus:
             _assign_cards(workers, num_gpus)
+            _place_hearing(hearers, workers, num_gpus)
+        workers += hearers
+        if num_gpus:
             for card in range(num_gpus):
                 _share_memory(card, [worker for worker in workers if worker.gpu == card])
         else:
@@ -76,31 +82,20 @@ def plan_workers(
                 if worker.gpu is not None:
                     logger.warning("There is no GPU, so %s runs on the CPU", worker.name)
                 worker.gpu = None
-        if config.hearing:
-            workers += _hearing_workers(config.hearing, workers, num_gpus)
     except ConfigError as error:
         raise ConfigError(f"{config.path}: {error}") from None
     return workers
 
 
-def _hearing_workers(
-    stage: StageConfig, others: list[WorkerPlan], num_gpus: int
-) -> list[WorkerPlan]:
-    """Unless they name their devices, they go where stage 0 is."""
-    firsts, workers = (
-        [other for other in others if other.stages[0].stage_id == 0],
-        _replicas([stage]),
-    )
-    _check_cards(workers if num_gpus else [], num_gpus)
-    for worker, first in zip(workers, itertools.cycle(firsts)):
-        if stage.devices == "auto" and 0 in first.memory_shares:
+def _place_hearing(hearers: list[WorkerPlan], others: list[WorkerPlan], num_gpus: int) -> None:
+    """Unless they name their own devices or nodes, they go where stage 0 is."""
+    firsts = [other for other in others if other.stages[0].stage_id == 0]
+    for worker, first in zip(hearers, itertools.cycle(firsts)):
+        own, followed = worker.stages[0], first.stages[0]
+        if own.devices != "auto" or own.resources or own.labels != followed.labels:
+            _assign_cards([*others, *hearers], num_gpus)
+        elif followed.devices != "cpu":
             worker.gpu = first.gpu
-        if not num_gpus:
-            worker.gpu = None
-        if worker.gpu is not None:
-            worker.memory_shares[HEARING_ID] = stage.gpu_memory_utilization or _HEARING_SHARE
-    firsts[0].checks = workers[0]
-    return workers
 
 
 def _replicas(group: list[StageConfig]) -> list[WorkerPlan]:
@@ -130,18 +125,16 @@ def _named_cards(stage: StageConfig) -> tuple[int, ...]:
     return tuple(stage.devices)
 
 
-def _check_cards(workers: list[WorkerPlan], num_gpus: int) -> None:
-    for worker in workers:
-        if worker.gpu is not None and worker.gpu >= num_gpus:
-            raise ConfigError(
-                f"devices puts '{worker.name}' on GPU {worker.gpu}, but only {num_gpus} "
-                f"GPU(s) are visible, numbered from 0. Use 'devices: auto' to share them"
-            )
-
-
 def _assign_cards(workers: list[WorkerPlan], num_gpus: int) -> None:
-    _check_cards(workers, num_gpus)
-    load = [sum(worker.gpu == card for worker in workers) for card in range(num_gpus)]
+    load = [0] * num_gpus
+    for worker in workers:
+        if worker.gpu is not None:
+            if worker.gpu >= num_gpus:
+                raise ConfigError(
+                    f"devices puts '{worker.name}' on GPU {worker.gpu}, but only {num_gpus} "
+                    f"GPU(s) are visible, numbered from 0. Use 'devices: auto' to share them"
+                )
+            load[worker.gpu] += 1
     for worker in workers:
         if worker.gpu is None and worker.gpu_stages:
             # Sharing starts from the last card, which leaves the first stage, the largest, alone.
@@ -157,7 +150,12 @@ def _wants_same_nodes(one: WorkerPlan, other: WorkerPlan) -> bool:
 
 
 def _share_memory(card: int, workers: list[WorkerPlan]) -> None:
-    tenants = [(worker, stage) for worker in workers for stage in worker.gpu_stages]
+    tenants = []
+    for worker in workers:
+        if worker.starts_late and worker.stages[0].gpu_memory_utilization is None:
+            worker.memory_shares[HEARING_ID] = _HEARING_SHARE
+        else:
+            tenants += [(worker, stage) for stage in worker.gpu_stages]
     claimed = sum(stage.gpu_memory_utilization or 0 for _, stage in tenants)
     unstated = sum(s.gpu_memory_weight for _, s in tenants if s.gpu_memory_utilization is None)
     spare = _DEFAULT_CARD_SHARE - claimed

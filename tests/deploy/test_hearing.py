@@ -46,6 +46,7 @@ def test_a_keyword_beats_the_files_section(write_yaml, keyword):
         ("hearing: {num_replica: 2}", {}, "yaml, hearing: unknown key 'num_replica'; did you mean"),
         ("hearing: {input: 0}", {}, "hearing: it takes no 'input'"),
         ("hearing: false", {}, "hearing must hold that stage's keys"),
+        ("hearing: []", {}, "hearing must hold that stage's keys"),
         ("", {"hearing_max_num_seqs": 0}, "keyword hearing_max_num_seqs: "),
     ],
 )
@@ -69,3 +70,29 @@ def test_it_goes_where_the_thinker_is_which_keeps_its_memory(keywords, card):
     thinker, *_, hearing = plan_workers(config, config.stages, num_gpus=2)
     assert (hearing.gpu, hearing.starts_late) == (card, True)
     assert thinker.memory_shares == ({} if thinker.gpu is None else {0: 0.9})
+
+
+def test_a_share_that_it_names_comes_out_of_the_others():
+    config = load_deploy_config("vlm_voice", {"hearing_gpu_memory_utilization": 0.3})
+    thinker, *_, hearing = plan_workers(config, config.stages, num_gpus=1)
+    assert [*thinker.memory_shares.values(), *hearing.memory_shares.values()] == pytest.approx(
+        [0.6, 0.3]
+    )
+    keywords = {"gpu_memory_utilization": 0.8, "hearing_gpu_memory_utilization": 0.3}
+    config = load_deploy_config("vlm_voice", keywords)
+    with pytest.raises(ConfigError, match=r"thinker 0.8, hearing 0.3\) adds up to 1.10"):
+        plan_workers(config, config.stages, num_gpus=1)
+
+
+@pytest.mark.parametrize("keys", [{"labels": {"zone": "b"}}, {"resources": {"ears": 1}}])
+def test_with_nodes_of_its_own_it_does_not_drag_the_thinkers_card_there(keys):
+    config = load_deploy_config("vlm_voice", {"stage_0_labels": {"zone": "a"}, "hearing": keys})
+    thinker, *_, hearing = plan_workers(config, config.stages, num_gpus=2)
+    assert (thinker.gpu, hearing.gpu) == (0, 1)
+
+
+def test_null_clears_the_section_of_a_base_file(write_yaml, tmp_path):
+    (base := tmp_path / "base.yaml").write_text("base_config: vlm_voice\nhearing: {max_threads: 1}")
+    config = load_deploy_config(write_yaml(f"base_config: {base}\nhearing: null"))
+    assert (config.names_hearing, config.hearing.max_threads) == (False, None)
+    assert load_deploy_config(write_yaml(f"base_config: {TOY}\nhearing:")).hearing is None
