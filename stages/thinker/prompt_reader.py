@@ -36,6 +36,14 @@ class PromptReader:
             raise InputError(
                 f"this model takes no {unseen[0]}, only text and {', '.join(self._markers)}"
             )
+        num_clips, num_heard = (
+            len(of.get("audio", ())) for of in (prompt.media, prompt.transcripts)
+        )
+        if "audio" not in self._family.markers and num_clips != num_heard:
+            raise ValueError(
+                f"this model hears through the prompt's transcripts, and got {num_heard} for "
+                f"{num_clips} clip(s)"
+            )
         if prompt.token_ids is not None:
             if prompt.transcripts:
                 raise InputError("this model hears through a transcript, so audio needs text input")

@@ -1,6 +1,7 @@
 """The vlm_voice pipeline on a tiny checkpoint, against transformers."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ from tokenizers import AddedToken
 from toy_ears import EARS, Ears
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from omni_runtime import InputError, Omni, SamplingParams
+from omni_runtime import EngineGenerateError, InputError, Omni, SamplingParams
 from omni_runtime.samples import sample_image, sample_video
 from omni_stages.families.text_guard import TextGuard
+from omni_stages.thinker.stage import Thinker
 
 TWENTY = SamplingParams(max_tokens=20)
 PHOTO, STRIP = sample_image(), Image.fromarray(sample_video()[1][100:140])
@@ -232,6 +234,17 @@ def test_streamed_speech_equals_generated_speech(omni):
 def test_bad_input_names_its_cause(omni, prompt, message):
     with pytest.raises(InputError, match=f"prompt 1: .*{message}"):
         omni.generate(["fine", prompt], TWENTY)
+
+
+def test_a_clip_whose_transcript_a_subclass_has_dropped_is_not_passed_over(omni, monkeypatch):
+    real = Thinker.prepare
+
+    def prepare(stage, request):
+        return real(stage, replace(request, prompt=replace(request.prompt, transcripts={})))
+
+    monkeypatch.setattr(Thinker, "prepare", prepare)
+    with pytest.raises(EngineGenerateError, match="got 0 for 1 clip"):
+        omni.generate(chat(media("audio", CLIP)))
 
 
 def test_the_guard_also_hides_tokens_that_are_matched_after_normalising():
