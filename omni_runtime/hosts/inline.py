@@ -1,9 +1,11 @@
 """Every stage on a thread of the caller's process. Chunks are handed over by reference."""
 
+import atexit
 import logging
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..deploy.placement import WorkerPlan
@@ -18,6 +20,8 @@ from .base import Host, Listener, StartClock, addresses_of
 from .cuda import cuda_problem
 
 logger = logging.getLogger(__name__)
+
+_EXIT_TIMEOUT_S = 20
 
 
 class InlineHost(Host):
@@ -45,16 +49,20 @@ class InlineHost(Host):
                 self.send(address, messages)
             return 0, 0
 
-        board, agree = CoreBoard(bytearray(1), 0), new_agreement()
         self._listener, self._start_timeout = listener, clock.stage_init_timeout
-        self._make = lambda plan: Worker(
-            plan, board, send, config.pipeline.async_chunk, f"cuda:{plan.gpu}", agree, False
+        self._make_worker = partial(
+            Worker,
+            board=CoreBoard(bytearray(1), 0),
+            send=send,
+            async_chunk=config.pipeline.async_chunk,
+            agree_on_commit=new_agreement(),
+            is_replaceable=False,
         )
         self._load([plan for plan in plans if not plan.starts_late], clock)
 
     def _load(self, plans: list[WorkerPlan], clock: StartClock) -> None:
         earlier_downloads = download_seconds()
-        loading = [(plan, self._make(plan)) for plan in plans]
+        loading = [(plan, self._make_worker(plan, card=f"cuda:{plan.gpu}")) for plan in plans]
         try:
             clock.wait(
                 lambda: [p.name for p, w in loading if not w.wait_until_loaded(0.05)],
@@ -80,8 +88,12 @@ class InlineHost(Host):
                 self._load([plan], StartClock(self._start_timeout, math.inf))
             except Exception as error:
                 self._listener.on_failed_wake(plan, str(error))
+            atexit.unregister(wait)
 
-        threading.Thread(target=load, name=f"{plan.name}-start", daemon=True).start()
+        thread = threading.Thread(target=load, name=f"{plan.name}-start", daemon=True)
+        # If Python ends while a thread is in torch, the process aborts.
+        atexit.register(wait := partial(thread.join, _EXIT_TIMEOUT_S))
+        thread.start()
 
     def send(self, address: Address, messages: list[Message]) -> None:
         self._by_address[address].deliver(address[0], messages)

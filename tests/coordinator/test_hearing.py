@@ -1,6 +1,10 @@
 """A hearing stage beside the numbered ones: when it starts, what it is spared, how it recovers."""
 
+import os
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -8,7 +12,8 @@ import pytest
 from helpers import TOY, chat, media, request_spans, wait_until
 from toy_ears import Ears
 
-from omni_runtime import EngineGenerateError, InputError, Omni
+from omni_runtime import EngineDeadError, EngineGenerateError, InputError, Omni
+from omni_runtime.deploy.schema import HEARING_ID
 
 
 def start(executor="inline", **options):
@@ -115,3 +120,50 @@ def test_a_failed_start_costs_its_request_and_a_death_no_word(shared_ray, execut
         assert ears(omni)["restarts"] == (executor == "ray")
     assert "".join(delta.text for delta in deltas) == said(40)
     assert [each.start for delta in deltas for each in delta.transcript.segments] == [*range(40)]
+
+
+def test_a_profile_that_stops_while_it_starts_leaves_it_not_recording(shared_ray, monkeypatch):
+    from omni_runtime.hosts.ray.supervisor import Supervisor
+
+    is_introduced, may_go_on, real = threading.Event(), threading.Event(), Supervisor._announce
+    with start("ray", output_modalities=["text"]) as omni:
+        host = omni._coordinator.host
+        monkeypatch.setattr(
+            Supervisor, "_announce", lambda own: (is_introduced.set(), may_go_on.wait(), real(own))
+        )
+        host.profile(True, [HEARING_ID])
+        omni.warm_up()
+        assert is_introduced.wait(60)
+        recordings = host.profile(False, [HEARING_ID])
+        may_go_on.set()
+    assert list(recordings) == [(HEARING_ID, 0)]
+
+
+def test_python_does_not_end_under_a_thread_that_loads_it(tmp_path):
+    program = (
+        f"from omni_runtime import Omni; Omni(deploy_config={str(TOY)!r}, executor='inline', "
+        "stage_0_class='toy_ears:DeafWriter', hearing_load_seconds=1, "
+        f"hearing_report_to={str(tmp_path)!r}).warm_up()"
+    )
+    path = os.pathsep.join(sys.path)
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": path}, check=True
+    )
+    assert list(tmp_path.glob("Ears-*"))
+
+
+@pytest.mark.parametrize("executor", ["inline", "ray"])
+def test_closing_while_it_loads_ends_its_request_and_leaves_nothing(shared_ray, executor, tmp_path):
+    def leftovers():
+        return [each for each in threading.enumerate() if each.name.startswith("hearing")]
+
+    options = {"output_modalities": ["text"], "hearing_loading_until": str(tmp_path / "go")}
+    with ThreadPoolExecutor() as pool:
+        with start(executor, **options) as omni:
+            reply = pool.submit(omni.generate, chat(media("audio", clip(1))))
+            wait_until(lambda: ears(omni)["state"] == "starting" and leftovers())
+            assert omni.generate("Hello")
+        with pytest.raises(EngineDeadError, match="closed"):
+            reply.result()
+    (tmp_path / "go").touch()
+    wait_until(lambda: not leftovers())

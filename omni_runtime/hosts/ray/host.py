@@ -52,7 +52,8 @@ class RayHost(Host):
         def make_actor(slot: int) -> Any:
             plan, own = plans[slot], options[slot]
             if plan.starts_late:
-                own = own | beside(plan, self._by_address[0, 0].node_id)
+                first = self._by_address[0, plan.replica % config.stages[0].num_replicas]
+                own = own | beside(plan, first.node_id)
             arguments = (plan, config.pipeline, (board, slot, len(plans)), path, commits)
             return actor_class.options(**own).remote(*arguments)
 
@@ -88,6 +89,8 @@ class RayHost(Host):
             if profiled := list(self._profiled):
                 awaited += [worker.actor.profile.remote(True, profiled) for worker in newcomers]
             ray.wait(awaited, num_returns=len(awaited), timeout=5 * ANSWER_TIMEOUT_S)
+            for worker in newcomers:  # Under the lock, so that `profile` misses none.
+                worker.is_up = True
 
     def wake(self, plan: WorkerPlan) -> None:
         self._by_address[addresses_of(plan)[0]].wake()
@@ -103,8 +106,9 @@ class RayHost(Host):
         return self._last_status
 
     def profile(self, start: bool, stage_ids: list[int]) -> dict[Address, Recording]:
-        (self._profiled.update if start else self._profiled.difference_update)(stage_ids)
-        live = [worker for worker in self._workers if worker.is_up]
+        with self._introducing:
+            (self._profiled.update if start else self._profiled.difference_update)(stage_ids)
+            live = [worker for worker in self._workers if worker.is_up]
         return self._ask(live, None, "profile", start, stage_ids)
 
     def _ask(

@@ -68,7 +68,7 @@ class Supervisor:
         heartbeat_timeout: float,
         start_timeout: float,
     ) -> None:
-        """`introduce` makes a new actor and the others known to each other."""
+        """`introduce` makes a new actor and the others known to each other, and marks it as up."""
         self._listener, self._introduce = listener, introduce
         self._heartbeat_timeout, self._start_timeout = heartbeat_timeout, start_timeout
         if self.actor is not None:
@@ -84,7 +84,7 @@ class Supervisor:
         self._thread.start()
 
     def _start_late(self) -> None:
-        """One that has never run is not tried again until a request needs it."""
+        """One that has never run is not tried again until it is woken."""
         try:
             self._restart()
         except Exception as error:
@@ -96,7 +96,6 @@ class Supervisor:
     def _announce(self) -> None:
         if self._gpu_problem:
             logger.warning("'%s' runs on the CPU, as %s", self.plan.name, self._gpu_problem)
-        self.is_up = True
         self._listener.on_start(self.plan, self.node_id)
 
     def _supervise(self) -> None:
