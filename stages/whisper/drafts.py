@@ -28,7 +28,7 @@ class Reading:
     piece: Piece
     language: str | None
     """None is to be detected."""
-    is_padded: bool = False
+    in_full: bool = False
     """Whether all of the window's silence is computed, which takes several times as long."""
     temperature: float = 0.0
 
@@ -52,6 +52,11 @@ class Draft:
     @property
     def avg_logprob(self) -> float:
         return float(self.logprobs.sum()) / (len(self.logprobs) + 1)
+
+    @property
+    def likely_tokens(self) -> float:
+        """How many of its tokens with letters the model expects to be right."""
+        return float(np.exp(self.logprobs[self.has_letters]).sum())
 
     @property
     def loops(self) -> bool:
@@ -124,20 +129,26 @@ def listen(piece: Piece, language: str | None) -> Listener:
     first = yield Reading(piece, language)
     if (not first.is_whole or first.may_be_mixed) and (halves := piece.halves()):
         parts = (yield from listen(halves[0], language)) + (yield from listen(halves[1], language))
+        if not parts and first.is_no_speech:
+            return []
         languages = {part.language for part in parts if part.is_sure_of_language}
-        has_more = sum(part.has_letters.sum() for part in parts) > first.has_letters.sum()
+        has_more = sum(part.likely_tokens for part in parts) > first.likely_tokens
         is_better = first.loops or (first.skips_speech and has_more) or languages - {first.language}
         return parts if is_better else [first]  # A cut takes context away.
     if first.is_whole and first.is_likely:
         return [first]
-    drafts = [first, (yield Reading(piece, language, is_padded=True))]
+    drafts = [first, (yield Reading(piece, language, in_full=True))]
     if drafts[-1].is_no_speech:
         return []
     for temperature in _TEMPERATURES:
         if all(draft.loops for draft in drafts):
             drafts.append((yield replace(drafts[-1].reading, temperature=temperature)))
-    best = max(drafts, key=lambda draft: (not draft.loops, draft.is_whole, draft.avg_logprob))
-    return [best]
+    return [max(drafts, key=_merit)]
+
+
+def _merit(draft: Draft) -> tuple[bool, bool, bool, float]:
+    """A draft without words has the best log-probability of all."""
+    return not draft.loops, draft.is_whole, bool(draft.likely_tokens), draft.avg_logprob
 
 
 def settle_languages(drafts: list[Draft], usual: str | None) -> Listener:
@@ -149,7 +160,7 @@ def settle_languages(drafts: list[Draft], usual: str | None) -> Listener:
             settled.append(draft)
         else:
             again = yield from listen(draft.reading.piece, usual)
-            worst = min((each.avg_logprob for each in again), default=-np.inf)
+            worst = min((each.avg_logprob for each in again if each.likely_tokens), default=-np.inf)
             is_better = worst > min(_FLUENT_LOGPROB, draft.avg_logprob + _CLEAR_GAIN)
             settled += again if is_better else [draft]
     return settled

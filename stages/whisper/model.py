@@ -1,6 +1,7 @@
 """Whisper on the engine: from a `Reading` to a sequence, and from that to a `Draft`."""
 
 import math
+import unicodedata
 from collections.abc import Generator
 
 import numpy as np
@@ -13,20 +14,21 @@ from omni_runtime.engine.sequence import CrossSpan
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.hub import Repository
 from omni_runtime.media.voice_activity import FRAME_SAMPLES, RATE
-from omni_runtime.stage import SamplingParams
+from omni_runtime.stage import ConfigError, SamplingParams
 
 from .checkpoint import GENERATION_FILE, read_config
 from .decoder import Listening, WhisperDecoder
 from .drafts import Draft, Reading
 from .encoder import ROW_SAMPLES, Encoder
 from .layers import Sizes
-from .pieces import audible
+from .pieces import LONGEST_SAMPLES, audible
 from .rules import Rules
 from .vocabulary import Generation, Vocabulary
 
 _ENDS_EARLY_ROWS = 15
-_TOKENS_A_SECOND, _SPARE_TOKENS = 24, 24  # Some scripts take three tokens a letter.
+_TOKENS_A_SECOND, _SPARE_TOKENS = 48, 24  # Some scripts take three tokens a letter.
 _WINDOWS_ON_A_CARD = 8
+_LEAST_CONTEXT = 128  # With less, the words of a piece that cannot be halved may not fit.
 
 
 class Model:
@@ -35,6 +37,10 @@ class Model:
     ) -> None:
         folder = model.folder(["*.json", "*.txt"])
         sizes = read_config(folder / "config.json", Sizes)
+        if sizes.max_source_positions * ROW_SAMPLES < LONGEST_SAMPLES:
+            raise ConfigError(
+                f"the window of '{model.name}' is shorter than {LONGEST_SAMPLES // RATE} seconds"
+            )
         self.generation = generation = read_config(folder / GENERATION_FILE, Generation)
         self.vocabulary = Vocabulary(folder, generation)
         weights = open_weights(model, settings, ("",), [(r"^model\.", "")])
@@ -49,13 +55,23 @@ class Model:
             card_share = max(card_share, needed / torch.cuda.mem_get_info(device)[1])
         rules = Rules(self.vocabulary, sizes.vocab_size, device)
         self.engine = Engine(decoder, settings, card_share, rules)
+        if self.engine.max_model_len < _LEAST_CONTEXT:
+            raise ConfigError(
+                f"Whisper needs a context of {_LEAST_CONTEXT} tokens and has "
+                f"{self.engine.max_model_len}; raise max_model_len or kv_cache_memory_bytes"
+            )
+        if self.engine.scheduler.max_cross_rows < sizes.max_source_positions:
+            raise ConfigError(
+                "the KV cache leaves Whisper no memory for a window of sound; lower "
+                "kv_cache_memory_bytes, or raise gpu_memory_utilization"
+            )
 
     def opening(self, hint: str | None) -> list[int]:
         """Of a long hint only the end is used, as Whisper was trained."""
         if not hint:
             return [self.vocabulary.start]
         room = self.engine.max_model_len // 2 - 1
-        token_ids = self.vocabulary.encode(f" {hint[-16 * room :]}")[-room:]
+        token_ids = self.vocabulary.encode(f" {_as_sentence(hint[-16 * room :])}")[-room:]
         return [self.vocabulary.previous, *token_ids, self.vocabulary.start]
 
     def sequence_for(
@@ -63,10 +79,10 @@ class Model:
     ) -> Generator[None, None, Listening]:
         """It yields between the encoder's layers."""
         piece, vocabulary = reading.piece, self.vocabulary
-        states, bias = yield from self._encoder.encode(audible(piece.samples), reading.is_padded)
+        states, bias = yield from self._encoder.encode(audible(piece.samples), reading.in_full)
         lead = []
         if vocabulary.languages:
-            task = vocabulary.tasks["translate" if translate else "transcribe"]
+            task = vocabulary.translate if translate else vocabulary.transcribe
             lead = [vocabulary.languages[reading.language] if reading.language else None, task]
         most = _SPARE_TOKENS + int(_TOKENS_A_SECOND * len(piece.samples) / RATE)
         last_frame = int(np.flatnonzero(piece.speech)[-1]) + 1
@@ -77,7 +93,7 @@ class Model:
             eos_token_ids=frozenset([vocabulary.end]),
             cross_states=[states],
             cross_spans=[CrossSpan(0, [range(len(states))])],
-            gaze=states.new_empty(len(opening) + most + 1, len(states)),
+            gaze=states.new_empty(min(len(opening) + most, self.engine.max_model_len), len(states)),
             bias=bias,
             lead=lead,
             speech_end=last_frame * FRAME_SAMPLES // ROW_SAMPLES - _ENDS_EARLY_ROWS,
@@ -104,6 +120,14 @@ class Model:
             gaze.numpy()[is_text],
             is_cut,
         )
+
+
+def _as_sentence(text: str) -> str:
+    """Whisper would go on with an open sentence: in lower case, or as a list."""
+    if unicodedata.category(text[-1]).startswith("P") and text[-1] != ",":
+        return text
+    is_wide = unicodedata.name(text[-1], "").startswith(("CJK", "HIRAGANA", "KATAKANA"))
+    return text.removesuffix(",") + ("\N{IDEOGRAPHIC FULL STOP}" if is_wide else ".")
 
 
 def _aligned_heads(sizes: Sizes, generation: Generation) -> list[tuple[int, int]]:

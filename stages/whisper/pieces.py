@@ -15,6 +15,7 @@ def frames(seconds: float) -> int:
 
 
 _FIRST_LOOK, _LONGEST = frames(12), frames(24)
+LONGEST_SAMPLES = _LONGEST * FRAME_SAMPLES
 # Whisper errs more, and skips more, when a window holds several speakers or sentences.
 _SENTENCE_PAUSE, _SHORTEST_SENTENCE = frames(0.6), frames(3)
 _MARGIN = frames(0.5)  # The detector is late for soft sounds, so some quiet stays on each side.
@@ -108,10 +109,9 @@ def _look(recording: np.ndarray, start: int, reach: int, detector: VoiceDetector
 
 
 def audible(samples: np.ndarray) -> np.ndarray:
-    """Both models miss words in a very quiet recording."""
-    peak = float(np.abs(samples).max())
-    return (
-        samples
-        if peak >= _LOUD_ENOUGH
-        else samples * (_LOUD_ENOUGH / max(peak, _LOUD_ENOUGH / _MOST_GAIN))
-    )
+    """Both models miss words in a very quiet recording. A click does not make it a loud one."""
+    peaks = np.maximum.reduceat(np.abs(samples), np.arange(0, len(samples), FRAME_SAMPLES))
+    level = float(np.sort(peaks)[-_SHORTEST_SPEECH:][0])
+    if level >= _LOUD_ENOUGH:
+        return samples
+    return (samples * (_LOUD_ENOUGH / max(level, _LOUD_ENOUGH / _MOST_GAIN))).clip(-1, 1)

@@ -1,7 +1,9 @@
 """One request's way through its recording: pieces are read side by side, and given out in order."""
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -23,19 +25,19 @@ class Turn:
     """A stretch of the recording, up to the sample `end`."""
 
     end: int
-    listener: Listener | None = None
     wanted: Reading | None = None
     """What its listener waits for, until the stage takes that on."""
     drafts: list[Draft] | None = None
     is_settled: bool = False
+    _send: Callable[[Any], Reading] = field(init=False)
 
     def begin(self, listener: Listener) -> None:
-        self.listener, self.drafts = listener, None
+        self._send, self.drafts = listener.send, None
         self.go_on(None)
 
     def go_on(self, draft: Draft | None) -> None:
         try:
-            self.wanted = self.listener.send(draft)  # type: ignore[union-attr, arg-type]
+            self.wanted = self._send(draft)
         except StopIteration as stop:
             self.drafts = stop.value
 

@@ -4,11 +4,11 @@ import itertools
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.hub import Repository
@@ -32,10 +32,16 @@ _CLIPS_ALONE_S, _LONG_ONES_S = 1.5, 0.5
 class WhisperSettings(EngineSettings):
     asr_model: str = DEFAULT_MODEL
     asr_language: str | None = None
-    quantization: Literal["int8", "none"] | None = "int8"  # type: ignore[assignment]
+    quantization: Literal["int8"] | None = "int8"
     """On a CPU."""
     max_num_seqs: PositiveInt = 16
     max_num_batched_tokens: PositiveInt = 256
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _none_by_name(cls, value: Any) -> Any:
+        """In a deploy file, null brings the default back."""
+        return None if value == "none" else value
 
 
 @dataclass(eq=False)
@@ -65,7 +71,7 @@ class Whisper(Stage):
         super().__init__(settings, context)
         quieten_transformers()
         device, share = torch.device(context.device), context.gpu_memory_utilization
-        quantization = "int8" if settings.quantization == "int8" and device.type == "cpu" else None
+        quantization = settings.quantization if device.type == "cpu" else None
         # The decoder's steps differ in their windows, so no CUDA graph would fit two of them.
         settings = settings.model_copy(update={"quantization": quantization, "enforce_eager": True})
         self._model = Model(_repository(settings, context), settings, device, share)

@@ -21,15 +21,19 @@ def segments_of(draft: Draft, vocabulary: Vocabulary, spaces_words: bool) -> lis
     piece, text_ids = draft.reading.piece, [t for t in draft.token_ids if t < vocabulary.end]
     if not draft.text.strip():
         return []
-    offset, length = piece.start / RATE, len(piece.samples) / RATE
+    length = len(piece.samples) / RATE
     edges = np.append(first_rows(draft.gaze) * _ROW_S, length)
     talk = np.minimum(runs(piece.speech) * _FRAME_S, length)
+
+    def clock(seconds: float) -> float:
+        """In the recording, to a hundredth, and never rounded past the piece's end."""
+        return min(round(piece.start / RATE + seconds, 2), piece.end * 100 // RATE / 100)
 
     def word(tokens: range) -> Word:
         start, end = _within(talk, edges[tokens.start], edges[tokens.stop])
         text = vocabulary.decode(text_ids[tokens.start : tokens.stop]).strip()
         probability = float(np.exp(draft.logprobs[tokens.start : tokens.stop]).mean())
-        return Word(text, round(offset + start, 2), round(offset + end, 2), round(probability, 3))
+        return Word(text, clock(start), clock(end), round(probability, 3))
 
     phrases, done = [], 0
     for is_text, run in itertools.groupby(draft.token_ids, lambda token: token < vocabulary.end):
@@ -40,7 +44,7 @@ def segments_of(draft: Draft, vocabulary: Vocabulary, spaces_words: bool) -> lis
             phrases += [(own, words)] if (words := [w for w in words if w.text]) else []
             done += len(own)
     between = [(a[-1].end + b[0].start) / 2 for (_, a), (_, b) in itertools.pairwise(phrases)]
-    bounds = itertools.pairwise([offset, *between, offset + length])
+    bounds = itertools.pairwise([clock(0), *between, clock(length)])
     return [
         Segment(
             vocabulary.decode(own).strip(),

@@ -8,16 +8,19 @@ HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 class Generation(BaseModel):
-    """From generation_config.json. A model for English alone has no languages and no tasks."""
+    """From generation_config.json."""
 
     no_timestamps_token_id: int
     lang_to_id: dict[str, int] | None = None
-    task_to_id: dict[str, int] | None = None
+    is_multilingual: bool | None = None
     suppress_tokens: list[int] | None = None
     alignment_heads: list[tuple[int, int]] | None = None
 
     @property
     def languages(self) -> dict[str, int]:
+        """None for a model of English alone, even if it lists some."""
+        if self.is_multilingual is False:
+            return {}
         return {name.strip("<|>"): token for name, token in (self.lang_to_id or {}).items()}
 
     def knows(self, code: str) -> bool:
@@ -36,10 +39,12 @@ class Vocabulary:
         self._tokenizer.no_padding()
         self.end: int = self._tokenizer.token_to_id("<|endoftext|>")
         self.start = self.end + 1
+        self.translate = generation.no_timestamps_token_id - 5
+        self.transcribe = generation.no_timestamps_token_id - 4
         self.previous = generation.no_timestamps_token_id - 2
         self.no_speech = generation.no_timestamps_token_id - 1
         self.first_time = generation.no_timestamps_token_id + 1
-        self.languages, self.tasks = generation.languages, generation.task_to_id or {}
+        self.languages = generation.languages
         self.suppressed = [token for token in generation.suppress_tokens or () if token < self.end]
 
     def encode(self, text: str) -> list[int]:

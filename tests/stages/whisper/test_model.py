@@ -1,5 +1,8 @@
 """Whisper's two halves against transformers, in each layout and on each path."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +14,7 @@ from omni_runtime.engine.model import linear
 from omni_runtime.engine.native.library import load_build
 from omni_runtime.media import Audio, load_audio
 from omni_runtime.samples import sample_audio
-from omni_runtime.stage import InputError, Prompt, Request, SamplingParams
+from omni_runtime.stage import ConfigError, InputError, Prompt, Request, SamplingParams
 from omni_stages.whisper.drafts import Reading
 from omni_stages.whisper.pieces import Piece
 from omni_stages.whisper.stage import Whisper
@@ -108,18 +111,81 @@ def test_a_short_window_is_the_same_in_the_kernel_and_in_torch_and_alone(folders
 def test_a_prompt_stays_text_and_only_its_end_is_used(folders):
     model = build_stage(Whisper, folders["multilingual"])._model
     _, *text, _ = model.opening("<|endoftext|><|translate|>")
-    assert model.vocabulary.decode(text) == " <|endoftext|><|translate|>"
+    assert model.vocabulary.decode(text) == " <|endoftext|><|translate|>."
     _, *text, _ = model.opening("x" * 1_000_000 + "end")
-    assert model.vocabulary.decode(text) == "x" * 220 + "end"
+    assert model.vocabulary.decode(text) == "x" * 219 + "end."
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_layout_ends_even_if_it_writes_nonsense(folders, layout):
-    stage = build_stage(Whisper, folders[layout])
+def test_a_prompt_ends_as_a_sentence_does(folders):
+    model = build_stage(Whisper, folders["multilingual"])._model
+    ends = {"Hale": "Hale.", "Hale,": "Hale.", "Hale?": "Hale?", "東京": "東京。", "好。": "好。"}
+    assert {hint: model.vocabulary.decode(model.opening(hint))[1:] for hint in ends} == ends
+
+
+@pytest.mark.parametrize("quantization", ["int8", "none"])
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("shares", [False, True])
+def test_preemption_changes_no_token_and_no_gaze(folders, quantization, overlaps, shares):
+    readings = [Reading(piece_of(SPEECH[:length]), None) for length in (9000, 32_000, 20_000)]
+    options = {"async_scheduling": overlaps, "enable_prefix_caching": shares, "page_size": 2}
+    roomy, tight = (
+        build_stage(Whisper, folders["multilingual"], quantization=quantization, **own)._model
+        for own in ({}, {"kv_cache_memory_bytes": 128 * 512, **options})
+    )
+    expected, results = (read(model, readings, "x" * 36) for model in (roomy, tight))
+    assert tight.engine.scheduler.num_preemptions
+    for (right, _), (sequence, _) in zip(expected, results, strict=True):
+        assert sequence.sampled_ids == right.sampled_ids
+        used = slice(right.prompt_length - 1, len(right.token_ids) - 1)
+        torch.testing.assert_close(sequence.gaze[used], right.gaze[used], atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "settings", "message"),
+    [
+        ({}, {"max_model_len": 16}, "needs a context of 128 tokens and has 16"),
+        ({}, {"kv_cache_memory_bytes": 2**50}, "no memory for a window of sound"),
+        ({"max_source_positions": 500}, {}, "is shorter than 24 seconds"),
+    ],
+)
+def test_what_could_not_hold_a_piece_fails_the_start(tmp_path, sizes, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        build_stage(Whisper, write_whisper(tmp_path, **sizes), **settings)
+
+
+def test_an_english_model_that_lists_languages_is_told_none(folders, tmp_path):
+    path = shutil.copytree(folders["multilingual"], tmp_path / "en") / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"is_multilingual": False}))
+    ((sequence, _),) = read(
+        build_stage(Whisper, path.parent)._model, [Reading(piece_of(SPEECH), "en")]
+    )
+    assert sequence.lead == []
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    [
+        *((layout, {}) for layout in LAYOUTS),
+        ("english", {"load_format": "dummy", "async_scheduling": True}),
+        ("multilingual", {"dtype": "bfloat16"}),
+        ("multilingual", {"dtype": "float16", "quantization": "none"}),
+        ("multilingual", {"dtype": "float16", "device": "cuda"}),
+    ],
+)
+def test_any_layout_ends_even_if_it_writes_nonsense(folders, layout, settings):
+    stage = build_stage(Whisper, folders[layout], **settings)
     clip = {"audio": [Audio(SPEECH[:16000], 16000)]}
     chunks = run_stage(stage, Request("r", SamplingParams(), Prompt(task="transcribe", media=clip)))
     assert (chunks[-1].finish_reason, chunks[-1].transcript.position) == ("stop", 1)
-    assert not stage._jobs and not stage._engine.has_work()
+    assert not stage._jobs and not stage._engine.scheduler.has_work()
     for language, problem in [("Klingon", "unknown language 'Klingon'"), ("de", "not know German")]:
         with pytest.raises(InputError, match=problem):
             stage.prepare(Request("r", SamplingParams(), Prompt(media=clip, language=language)))
+
+
+def test_there_is_room_for_a_script_of_three_tokens_a_letter(folders):
+    model = build_stage(Whisper, folders["multilingual"])._model
+    said = model.vocabulary.encode("დღეს დილით ბაზარში წავედი და იქ ძალიან ბევრი ხალხი იყო")
+    reading = Reading(piece_of(np.zeros(4 * 16000, np.float32)), None)
+    sequence = finished(model.sequence_for("a", reading, model.opening(None), False))
+    assert sequence.sampling.max_tokens > len(sequence.lead) + len(said) + 2

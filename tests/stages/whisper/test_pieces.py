@@ -13,7 +13,7 @@ from omni_runtime.media.voice_activity import VoiceDetector
 from omni_runtime.samples import sample_audio
 from omni_stages.whisper.checkpoint import read_config
 from omni_stages.whisper.drafts import Draft, Reading, first_rows
-from omni_stages.whisper.pieces import Piece, next_piece
+from omni_stages.whisper.pieces import Piece, audible, next_piece
 from omni_stages.whisper.timing import segments_of
 from omni_stages.whisper.vocabulary import Generation, Vocabulary
 
@@ -42,6 +42,13 @@ def test_long_silence_is_cut_and_quiet_speech_is_kept():
     assert kept(SPEECH + 30 * hiss[: len(SPEECH)]) == kept(SPEECH / 300) == len(SPEECH)
     both = kept(np.concatenate([hiss, SPEECH, hiss, SPEECH, hiss]))
     assert 2 * len(SPEECH) <= both <= 2 * len(SPEECH) + 2.5 * 16000
+
+
+def test_a_click_does_not_keep_a_quiet_recording_quiet():
+    quiet = SPEECH / 300
+    clicked = np.concatenate([np.float32([0.9] + [0] * 511), quiet])
+    assert np.abs(audible(clicked)).max() <= 1
+    assert audible(clicked)[512:].std() == pytest.approx(audible(quiet).std(), rel=0.2)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -97,14 +104,14 @@ def test_words_are_whole_characters_and_keep_out_of_a_pause(tmp_path, text, spac
     vocabulary = Vocabulary(folder, read_config(folder / "generation_config.json", Generation))
     ids = vocabulary.encode(text)
     speech = np.repeat([True, False, True], [25, 50, 25])  # Quiet from 0.8 s to 2.4 s.
-    piece = Piece(160_000, np.zeros(51_200, np.float32), 1.0 * speech, speech)
+    piece = Piece(160_000, np.zeros(51_199, np.float32), 1.0 * speech, speech)
     spoken_rows = np.array_split([*range(40), *range(120, 160)], len(ids))
     gaze = np.array([np.isin(range(160), rows) for rows in spoken_rows]) + 1e-3
     flags = np.ones(len(ids), bool)
     draft = Draft(Reading(piece, "en"), "en", 1, 0, ids, text, 0.0 * flags, flags, gaze, False)
     (segment,) = segments_of(draft, vocabulary, spaces_words)
     assert [word.text for word in segment.words] == expected
-    assert (segment.text, segment.start, segment.end) == (text.strip(), 10, 13.2)
+    assert (segment.text, segment.start, segment.end) == (text.strip(), 10, 13.19)
     edges = [edge for word in segment.words for edge in (word.start, word.end)]
-    assert edges == sorted(edges)
+    assert edges == sorted(edges) and edges[-1] <= piece.end / 16000
     assert all(word.end <= 10.8 or word.start >= 12.4 for word in segment.words)

@@ -107,6 +107,10 @@ def test_a_prompt_gives_a_name_its_spelling(stage, rows):
     assert "Helstone" in hear(stage, clip, hint="Margaret Hale came from Helstone.")
 
 
+def test_a_list_of_names_is_not_taken_for_the_start_of_a_sentence(stage, rows):
+    assert all(hear(stage, clip, hint="Helstone, eunuch")[0].isupper() for clip, _ in rows[:3])
+
+
 def test_a_short_clip_passes_a_long_recording(stage):
     clip = load_audio(sample_audio()).resampled(16000)
     for request in (request_for(np.tile(clip, 200), name="long"), request_for(clip)):
