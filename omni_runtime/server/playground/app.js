@@ -25,7 +25,9 @@ async function connect() {
     const [served] = (await getJson("v1/models")).data;
     const speaks = served.output_modalities.includes("audio");
     const voices = speaks ? (await getJson("v1/audio/voices")).voices : [];
-    byId("voice").replaceChildren(...voices.map((name) => new Option(name, name)));
+    // With no voice named, the server may choose one by the reply's language.
+    const automatic = voices.length > 1 ? [new Option("Automatic", "")] : [];
+    byId("voice").replaceChildren(...automatic, ...voices.map((name) => new Option(name, name)));
     byId("voice").disabled = byId("speak").disabled = !speaks;
     byId("speak").checked &&= speaks;
     byId("model").textContent = served.id;
