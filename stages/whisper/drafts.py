@@ -117,7 +117,9 @@ def first_rows(gaze: np.ndarray) -> np.ndarray:
 
 
 def compression_ratio(text: str) -> float:
-    return len(data := text.encode()) / len(zlib.compress(data))
+    """Of a byte for each character. In UTF-8, ordinary Tamil would pass for a loop."""
+    data = bytes(ord(character) % 256 for character in text)
+    return len(data) / len(zlib.compress(data))
 
 
 Listener = Generator[Reading, Draft, list[Draft]]

@@ -12,7 +12,13 @@ from omni_runtime.media import load_audio
 from omni_runtime.media.voice_activity import VoiceDetector
 from omni_runtime.samples import sample_audio
 from omni_stages.whisper.checkpoint import read_config
-from omni_stages.whisper.drafts import Draft, Reading, first_rows
+from omni_stages.whisper.drafts import (
+    MOST_COMPRESSION,
+    Draft,
+    Reading,
+    compression_ratio,
+    first_rows,
+)
 from omni_stages.whisper.pieces import Piece, audible, next_piece
 from omni_stages.whisper.timing import segments_of
 from omni_stages.whisper.vocabulary import Generation, Vocabulary
@@ -115,3 +121,9 @@ def test_words_are_whole_characters_and_keep_out_of_a_pause(tmp_path, text, spac
     edges = [edge for word in segment.words for edge in (word.start, word.end)]
     assert edges == sorted(edges) and edges[-1] <= piece.end / 16000
     assert all(word.end <= 10.8 or word.start >= 12.4 for word in segment.words)
+
+
+def test_a_script_of_three_bytes_a_letter_loops_only_if_it_repeats_itself():
+    letters = np.random.default_rng(0).choice(list("கசடதபறயரலவாிுெ் "), 300)
+    assert compression_ratio("".join(letters)) < MOST_COMPRESSION
+    assert compression_ratio("".join(letters[:20]) * 6) > MOST_COMPRESSION
