@@ -104,7 +104,8 @@ def main() -> None:
     first = [report["first_audio_s"]["median"] for report in alone]
     rates = [report["audio_s_per_s"] for report in speech]
     speech_s, text_s = ([report["wall_s"] for report in runs] for runs in (speech, text))
-    same = sum(r["text"] == t for r, t in zip(text[0]["requests"], theirs["texts"], strict=True))
+    pairs = zip(text[0]["requests"], theirs["texts"], strict=True)
+    same = sum(own["text"] == other.lstrip() for own, other in pairs)  # Ours has no opening space.
     print("\n| Work | Baseline | omni-runtime (each run) | Ratio |\n|---|---|---|---|")
     print(row("First audio of a 128-token reply", first_audio_s, first, "s"))
     print(row("16 requests, text and speech", theirs["audio_s_per_s"], rates, "audio s/s"))
