@@ -166,6 +166,8 @@ class Stage(ABC):
     """
     hearing_class: ClassVar[str | None] = None
     """For a first stage: the hearing stage that it gets if the deploy file names none."""
+    always_hears: ClassVar[bool] = False
+    """If so, it gets that stage only if the deploy file asks for one."""
     hearing_keys: ClassVar[tuple[str, ...]] = ()
     """Those of its own keys that are meant for that stage."""
 

@@ -13,7 +13,7 @@ def hearing_layers(layers: list[Layer], first: StageConfig) -> list[Layer]:
     """Layers that hold this one stage. There are none if nothing asks for it."""
     class_path, passed_on = first.stage_class.hearing_class, first.stage_class.hearing_keys
     declaring = [layer for layer in layers if layer.hearing is not None]
-    if not (class_path or declaring):
+    if not declaring and (class_path is None or first.stage_class.always_hears):
         return []
     usual = {key: getattr(first, key) for key in _AS_IN_STAGE_0}
     usual |= {"name": HEARING, "final_output_type": "text", "class": class_path}

@@ -4,7 +4,7 @@ from ...thinker.stage import Thinker, ThinkerSettings
 
 
 class MiniCPMOThinker(Thinker):
-    takes_media_keys = True
+    takes_media_keys = always_hears = True
 
     class Settings(ThinkerSettings):
         family: str | None = "omni_stages.minicpmo.thinker.family:MiniCPMO"
