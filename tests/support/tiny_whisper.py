@@ -49,6 +49,5 @@ def write_whisper(
     generation["alignment_heads"] = alignment_heads
     if languages:
         generation["lang_to_id"] = {f"<|{code}|>": ids[f"<|{code}|>"] for code in languages}
-        generation["task_to_id"] = {task: ids[f"<|{task}|>"] for task in tasks}
     (folder / "generation_config.json").write_text(json.dumps(generation))
     return folder
