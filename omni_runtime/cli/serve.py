@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
     args.model = args.model or args.model_tag
     del args.trust_remote_code
     overrides = {
-        f"{'stage_' * stage.isdecimal()}{stage}_{key}": value
+        (f"stage_{stage}_{key}" if stage.isdecimal() else f"{stage}_{key}"): value
         for stage, keys in args.stage_overrides.items()
         for key, value in keys.items()
     }

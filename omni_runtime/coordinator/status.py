@@ -41,8 +41,15 @@ def describe(replicas: list[Replica], states: dict[Address, dict[str, Any]]) -> 
     return {"stages": [stages[each] for each in sorted(stages)], HEARING: hearing, "edges": edges}
 
 
+def all_stages(status: dict[str, Any]) -> list[dict[str, Any]]:
+    """The numbered ones, and the hearing stage if there is one."""
+    return [*status.get("stages", ()), *filter(None, [status.get(HEARING)])]
+
+
 def stages_in_use(status: dict[str, Any]) -> list[dict[str, Any]]:
-    """The numbered ones, and the hearing stage once it has been started."""
-    hearing = status.get(HEARING)
-    is_started = hearing and any(replica["pid"] for replica in hearing["replicas"])
-    return [*status.get("stages", ()), *([status[HEARING]] if is_started else [])]
+    """Leaves out the hearing stage until it has been started."""
+    return [
+        stage
+        for stage in all_stages(status)
+        if stage["stage_id"] != HEARING or any(replica["pid"] for replica in stage["replicas"])
+    ]

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..request.prompts import ParsedPrompt
 from .contents import UNREADABLE, Contents, short_hash
-from .requests import Shared, given
-from .rows import Row
+from .requests import Shared
+from .rows import Row, given
 from .settings import plain
 
 _END_BYTES = 2**16

@@ -10,7 +10,7 @@ from ..errors import InputError, suggest
 from ..media.sources import local_path
 from ..request.prompts import MEDIA_KINDS, PROMPT_FORMS, PROMPT_KEYS, ParsedPrompt, parse_prompt
 from ..request.sampling_params import SamplingParams
-from .rows import Row
+from .rows import Row, given
 from .transcripts import timed_formats
 
 _KEYS = (*PROMPT_KEYS, *MEDIA_KINDS, "id", "text", "sampling_params", "metadata", "formats")
@@ -89,11 +89,6 @@ def build_request(fields: dict[str, Any], folder: Path, shared: Shared) -> Reque
     media = {kind: _anchored(items, folder) for kind, items in parsed.prompt.media.items()}
     prompt = replace(parsed.prompt, media=media, bare=is_plain and not parts)
     return replace(parsed, prompt=prompt), SamplingParams(**shared.sampling | given(sampling))
-
-
-def given(values: dict[str, Any]) -> dict[str, Any]:
-    """A null counts as left out."""
-    return {key: value for key, value in values.items() if value is not None}
 
 
 def _anchored(source: Any, folder: Path) -> Any:

@@ -36,6 +36,11 @@ class Row:
     error: str | None = None
 
 
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """A null counts as left out."""
+    return {key: value for key, value in values.items() if value is not None}
+
+
 def file_rows(path: Path) -> Iterator[Row]:
     """A row without an id gets its number among the rows."""
     if not path.is_file():
@@ -77,10 +82,10 @@ def _json_row(row: Row, line: str) -> Row:
         return Row(row.id, row.place, {"text": fields})
     if not isinstance(fields, dict):
         return Row(None, row.place, {}, "it must be a JSON object or a string")
-    given = fields.pop("id", None)
-    if given is not None and (type(given) not in (str, int) or given == ""):
-        return Row(None, row.place, {}, f"'id' must be a string or a whole number, not {given!r}")
-    return Row(row.id if given is None else str(given), row.place, fields)
+    own_id = fields.pop("id", None)
+    if own_id is not None and (type(own_id) not in (str, int) or own_id == ""):
+        return Row(None, row.place, {}, f"'id' must be a string or a whole number, not {own_id!r}")
+    return Row(row.id if own_id is None else str(own_id), row.place, fields)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,18 +8,18 @@ from ..errors import InputError, suggest
 from ..request.outputs import OmniRequestOutput
 from ..request.transcript_formats import TIMED_FORMATS
 from .results import Record
-from .rows import Row
+from .rows import Row, given
 
 FORMATS = ("text", *TIMED_FORMATS)
 
 
 def timed_formats(fields: dict[str, Any]) -> list[str]:
     """The files that a row wants beside its text."""
-    if (given := fields.get("formats")) is None:
+    if (asked := fields.get("formats")) is None:
         return []
     if fields.get("transcribe") is None:
         raise InputError("'formats' goes only with 'transcribe'")
-    names = given if isinstance(given, list) else [given]
+    names = asked if isinstance(asked, list) else [asked]
     for name in names:
         if name not in FORMATS:
             raise InputError(f"unknown format {name!r:.100}; {suggest(name, FORMATS)}")
@@ -29,7 +29,7 @@ def timed_formats(fields: dict[str, Any]) -> list[str]:
 def as_transcriptions(rows: Iterable[Row], usual: Record, of_folder: bool) -> Iterator[Row]:
     """A folder's clips and videos, and a file's lines, as clips. A row's own keys beat `usual`."""
     for row in rows:
-        fields = {key: value for key, value in row.fields.items() if value is not None}
+        fields = given(row.fields)
         if of_folder and fields:
             if "image" in fields:
                 continue

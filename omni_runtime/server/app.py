@@ -14,10 +14,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, JSONResponse
 from starlette.types import ASGIApp
 
+from ..coordinator.status import all_stages
 from ..errors import EngineDeadError, EngineError, InputError
 from .errors import ApiError, as_api_error
 from .guard import Guard
-from .metrics import all_stages
 from .routes.chat import chat_completions
 from .routes.endpoint import Endpoint
 from .routes.fields import Fields

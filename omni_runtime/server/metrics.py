@@ -13,6 +13,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ..coordinator.status import all_stages
 from ..deploy.schema import HEARING, StageConfig
 from ..request.outputs import OmniRequestOutput
 
@@ -125,10 +126,6 @@ class Metrics:
                 if key in values:
                     family.add_metric([self._model, *map(str, place)], values[key])
             yield family
-
-
-def all_stages(status: dict[str, Any]) -> list[dict[str, Any]]:
-    return [*status.get("stages", ()), *filter(None, [status.get(HEARING)])]
 
 
 def _ends(edge: dict[str, Any]) -> tuple[Any, ...]:

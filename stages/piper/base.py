@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -67,18 +66,19 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
             context.model or _REPOSITORY, context.revision, context.agree_on_commit
         )
         self._offered: dict[str, VoiceFiles] = {}
-        self.voice_by_language: dict[str, str] = {}
-        """As the settings write it. The default comes first."""
+        first_by_language: dict[str, tuple[str, VoiceFiles]] = {}
         for voice in (settings.voice, *settings.voices):
             files = find_voice(voice, self._repository)
             if self._offered.setdefault(files.name, files) != files:
                 raise ConfigError(f"two of the voices are called '{files.name}'")
             self.check_voice(files)
-            self.voice_by_language.setdefault(files.language, voice)
+            first_by_language.setdefault(files.language, (voice, files))
+        self.voice_by_language: dict[str, str] = {}
+        """As the settings write it. The default comes first."""
         self._kept: dict[str, _Half] = {}
-        for voice in self.voice_by_language.values():
-            name = Path(voice).name.removesuffix(".onnx")
-            self._kept[voice] = self._kept[name] = self.load_half(self._offered[name])
+        for language, (voice, files) in first_by_language.items():
+            self.voice_by_language[language] = voice
+            self._kept[voice] = self._kept[files.name] = self.load_half(files)
         self._others: LRUCache[str, _Half] = LRUCache(_CACHED_VOICES)
         self._loading = threading.Lock()
 

@@ -25,8 +25,8 @@ class Listening(Sequence):
     """For each row of the window, to add to its attention scores."""
     gaze: torch.Tensor
     """`[positions, rows]`: where in the window each position's aligned heads looked."""
-    opening: list[torch.Tensor] = field(default_factory=list)
-    """The probabilities that the model gave its first token: a language, or no speech."""
+    first_probabilities: torch.Tensor = field(init=False, repr=False)
+    """Set at its first token, which is a language or says that there is no speech."""
     speech_end: int = 0
     """The time, in rows, from which on nothing is left to say."""
     lead: list[int | None] = field(default_factory=list)

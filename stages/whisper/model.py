@@ -104,15 +104,15 @@ class Model:
     ) -> Draft:
         vocabulary, sampled = self.vocabulary, sequence.sampled_ids
         codes = {token: code for code, token in vocabulary.languages.items()}
-        (opening,) = sequence.opening
+        first = sequence.first_probabilities
         is_text = np.array(sampled) < vocabulary.end
         sound = slice(math.ceil(len(reading.piece.samples) / ROW_SAMPLES))
         gaze = sequence.gaze[sequence.prompt_length - 1 :, sound][: len(sampled)].float().cpu()
         return Draft(
             reading,
             codes.get(sampled[0], "en"),
-            float(opening[sampled[0]] / opening[list(codes)].sum()) if codes else 1.0,
-            float(opening[vocabulary.no_speech]),
+            float(first[sampled[0]] / first[list(codes)].sum()) if codes else 1.0,
+            float(first[vocabulary.no_speech]),
             sampled[len(sequence.lead) :],
             vocabulary.decode(sampled),
             np.array(logprobs)[is_text],

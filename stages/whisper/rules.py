@@ -28,7 +28,7 @@ class Rules:
     def __call__(self, logits: torch.Tensor, sequences: list[Sequence]) -> None:
         for row, sequence in zip(logits, cast(list[Listening], sequences), strict=True):
             if not (count := sequence.num_sampled):
-                sequence.opening = [row.softmax(0)]
+                sequence.first_probabilities = row.softmax(0)
             if count >= len(sequence.lead):
                 self._in_text(row.add_(self._usable), sequence)
             elif (token := sequence.lead[count]) is None:

@@ -45,6 +45,7 @@ def segments_of(draft: Draft, vocabulary: Vocabulary, spaces_words: bool) -> lis
             done += len(own)
     between = [(a[-1].end + b[0].start) / 2 for (_, a), (_, b) in itertools.pairwise(phrases)]
     bounds = itertools.pairwise([clock(0), *between, clock(length)])
+    ratio, language_name = compression_ratio(draft.text), name_of(draft.language)
     return [
         Segment(
             vocabulary.decode(own).strip(),
@@ -55,9 +56,9 @@ def segments_of(draft: Draft, vocabulary: Vocabulary, spaces_words: bool) -> lis
             own,
             draft.avg_logprob,
             draft.no_speech_prob,
-            compression_ratio(draft.text),
+            ratio,
             draft.reading.temperature,
-            name_of(draft.language),
+            language_name,
         )
         for (own, words), (earliest, latest) in zip(phrases, bounds, strict=True)
     ]

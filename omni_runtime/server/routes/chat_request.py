@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, Field
 
 from ...errors import suggest
 from ...request.sampling_params import SamplingParams
@@ -13,14 +13,29 @@ from .fields import PromptFields, Voice, check_small, sampling_params
 
 _TEMPLATE_KEYS = {"use_tts_template": "use_tts", "enable_thinking": "enable_thinking"}
 _MAX_STAGES = 64
-# These go to the first stage as they are, and `SamplingParams` checks them.
-_SAMPLING_KEYS = (
-    "max_tokens temperature top_p seed stop presence_penalty frequency_penalty logit_bias top_k "
-    "min_p min_tokens repetition_penalty ignore_eos stop_token_ids allowed_token_ids bad_words "
-    "skip_special_tokens include_stop_str_in_output"
-)
-_UNCHECKED: dict[str, Any] = dict.fromkeys(_SAMPLING_KEYS.split(), (Any, None))
-_SamplingFields: Any = create_model("_SamplingFields", **_UNCHECKED)
+
+
+class _SamplingFields(BaseModel):
+    """These go to the first stage as they are, and `SamplingParams` checks them."""
+
+    max_tokens: Any = None
+    temperature: Any = None
+    top_p: Any = None
+    seed: Any = None
+    stop: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    logit_bias: Any = None
+    top_k: Any = None
+    min_p: Any = None
+    min_tokens: Any = None
+    repetition_penalty: Any = None
+    ignore_eos: Any = None
+    stop_token_ids: Any = None
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+    skip_special_tokens: Any = None
+    include_stop_str_in_output: Any = None
 
 
 class AudioOptions(BaseModel, extra="forbid"):
@@ -41,12 +56,15 @@ class ChatRequest(PromptFields, _SamplingFields):
     )
     lacking: ClassVar = {
         "n": (1,),
-        **dict.fromkeys(("tools", "functions"), ([],)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
         "response_format": ({"type": "text"},),
         "reasoning_effort": ("none",),
         "verbosity": ("medium",),
-        **dict.fromkeys(("moderation", "web_search_options"), ()),
+        "moderation": (),
+        "web_search_options": (),
     }
 
     messages: list[Any] = Field(min_length=1)
@@ -56,15 +74,16 @@ class ChatRequest(PromptFields, _SamplingFields):
     audio: AudioOptions = AudioOptions()
     voice: Voice | None = None
     ref_audio: str | None = None
-    mm_processor_kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    mm_processor_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = {}
     sampling_params_list: list[dict[str, Any] | None] = Field(default=[], max_length=_MAX_STAGES)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
 
     def sampling(self) -> list[SamplingParams]:
-        first = {key: getattr(self, key) for key in self.model_fields_set & _UNCHECKED.keys()}
+        shared = self.model_fields_set & _SamplingFields.model_fields.keys()
+        first = {key: getattr(self, key) for key in shared}
         if self.max_completion_tokens is not None:
             first["max_tokens"] = self.max_completion_tokens
         if self.logprobs:

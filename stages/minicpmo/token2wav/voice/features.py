@@ -52,11 +52,20 @@ def speaker_filterbank(samples: np.ndarray) -> np.ndarray:
     filters = mel_filter_bank(
         257, MELS, 20, 8000, ANALYSIS_RATE, mel_scale="kaldi", triangularize_in_mel_space=True
     )
-    window = window_function(400, "povey", periodic=False)
-    frames = {"frame_length": 400, "hop_length": 160, "fft_length": 512, "center": False}
-    filtering = {"preemphasis": 0.97, "remove_dc_offset": True}
-    scale = {"power": 2.0, "mel_filters": filters, "mel_floor": 2**-23, "log_mel": "log"}
-    bank = spectrogram(samples, window, **frames, **filtering, **scale).T
+    bank = spectrogram(
+        samples,
+        window_function(400, "povey", periodic=False),
+        frame_length=400,
+        hop_length=160,
+        fft_length=512,
+        power=2.0,
+        center=False,
+        preemphasis=0.97,
+        remove_dc_offset=True,
+        mel_filters=filters,
+        mel_floor=2**-23,
+        log_mel="log",
+    ).T
     return bank - bank.mean(0)
 
 
