@@ -14,6 +14,7 @@ from .errors import (
 from .request.outputs import CompletionOutput, OmniRequestOutput
 from .request.sampling_params import SamplingParams
 from .request.transcripts import Segment, Transcript, Word
+from .stage import Mark
 
 try:
     __version__ = version("omni-runtime")
@@ -27,6 +28,7 @@ __all__ = [
     "EngineDeadError",
     "EngineGenerateError",
     "InputError",
+    "Mark",
     "Omni",
     "OmniRequestOutput",
     "RequestTimeoutError",

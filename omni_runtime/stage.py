@@ -24,6 +24,7 @@ __all__ = [
     "ConfigError",
     "InputError",
     "Logprob",
+    "Mark",
     "Prompt",
     "Request",
     "SamplingParams",
@@ -79,6 +80,17 @@ class Logprob:
     decoded_token: str | None = None
 
 
+@dataclass(frozen=True, order=True)
+class Mark:
+    """Once `sample` samples have been played, the first `characters` of the text have been said.
+
+    Both count from the request's start. From one mark to the next, neither falls.
+    """
+
+    sample: int
+    characters: int
+
+
 @dataclass
 class Chunk:
     """What a stage adds to a request in one step. Once returned or received, it is read-only."""
@@ -102,6 +114,8 @@ class Chunk:
     """With `prompt_token_ids`: how many of them did not have to be computed."""
     transcript: Transcript | None = None
     """From a hearing stage: the segments that `text` is made of."""
+    marks: list[Mark] = field(default_factory=list)
+    """The new ones, no later than the audio that they describe. A replay may repeat them."""
 
     @property
     def last(self) -> bool:

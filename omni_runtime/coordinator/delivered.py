@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..errors import EngineGenerateError
-from ..stage import Chunk
+from ..stage import Chunk, Mark
 
 
 @dataclass
@@ -11,6 +11,7 @@ class Delivered:
     text: str = ""
     tokens: int = 0
     samples: int = 0
+    last_mark: Mark | None = None
     _text_seen: int = 0
     """How far the current attempt has come."""
     _tokens_seen: int = 0
@@ -36,6 +37,9 @@ class Delivered:
                 logprobs=chunk.logprobs and chunk.logprobs[old_tokens:],
                 audio=None if chunk.audio is None else chunk.audio[old_samples:],
             )
+        if chunk.marks:
+            marks = [mark for mark in chunk.marks if not self.last_mark or mark > self.last_mark]
+            chunk, self.last_mark = replace(chunk, marks=marks), (marks or [self.last_mark])[-1]
         self.text += chunk.text
         self.tokens = max(self.tokens, self._tokens_seen)
         self.samples = max(self.samples, self._samples_seen)

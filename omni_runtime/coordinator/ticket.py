@@ -133,7 +133,7 @@ class Ticket:
             chunk = self.delivered[stage_id].new_part(chunk)
         if chunk.text or (output_type == "audio" and chunk.audio is not None and len(chunk.audio)):
             self._first_ms.setdefault(f"first_{output_type}_ms", self._elapsed_ms())
-        elif not (chunk.token_ids or chunk.transcript or chunk.last):
+        elif not (chunk.token_ids or chunk.transcript or chunk.marks or chunk.last):
             return
         self._got_further(stage_id)
         part = CompletionOutput(
@@ -160,6 +160,7 @@ class Ticket:
             num_cached_tokens=self._num_cached_tokens,
             heard=self.heard,
             transcript=chunk.transcript,
+            marks=list(chunk.marks),
         )
         if chunk.last:
             del self.unfinished[stage_id]

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ..stage import SAMPLE_RATE, Logprob
+from ..stage import SAMPLE_RATE, Logprob, Mark
 from .transcript_formats import TIMED_FORMATS, render
 from .transcripts import Transcript, join_transcripts
 
@@ -60,6 +60,8 @@ class OmniRequestOutput:
     """The words of each clip and sound track of the prompt, if the model heard it that way."""
     transcript: Transcript | None = None
     """For `transcribe`: the segments and words with their times, if a hearing stage wrote them."""
+    marks: list[Mark] = field(default_factory=list)
+    """On an audio item: how much of the reply's text has been said by which sample."""
 
     @property
     def text(self) -> str:
@@ -133,4 +135,5 @@ def join(deltas: list[OmniRequestOutput]) -> OmniRequestOutput:
         whole.multimodal_output = audio_output([delta.audio for delta in deltas])
     transcripts = [delta.transcript for delta in deltas if delta.transcript]
     transcript = join_transcripts(transcripts) if transcripts else None
-    return replace(last, outputs=[whole], transcript=transcript)
+    marks = [mark for delta in deltas for mark in delta.marks]
+    return replace(last, outputs=[whole], transcript=transcript, marks=marks)

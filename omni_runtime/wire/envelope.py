@@ -13,12 +13,12 @@ from ..media import Audio, Video
 from ..request.media_keys import Keyed
 from ..request.prompts import Prompt
 from ..request.sampling_params import SamplingParams
-from ..stage import Chunk, Logprob, Segment, Transcript, Word
+from ..stage import Chunk, Logprob, Mark, Segment, Transcript, Word
 from .messages import Hop, Message, Route
 
 _RECORDS = (
     *(*get_args(Message), Route, Hop),
-    *(Chunk, Logprob, Transcript, Segment, Word),
+    *(Chunk, Logprob, Mark, Transcript, Segment, Word),
     *(Prompt, Keyed, Audio, Video),
 )
 _FIELDS = {record: [field.name for field in fields(record)] for record in _RECORDS}

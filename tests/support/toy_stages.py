@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from omni_runtime import hub
-from omni_runtime.stage import Chunk, InputError, Stage, StageSettings
+from omni_runtime.stage import Chunk, InputError, Mark, Stage, StageSettings
 
 SAMPLES_PER_LETTER = 1000
 
 
 def expected_audio(text):
     runs = [np.full(len(word) * SAMPLES_PER_LETTER, len(word) / 100) for word in text.split()]
-    return np.concatenate(runs).astype(np.float32)
+    return np.concatenate([[], *runs]).astype(np.float32)
 
 
 class ToySettings(StageSettings):
@@ -129,13 +129,27 @@ class Transform(Toy):
 
 
 class Relay(Transform):
+    """It marks the end of each chunk's last word."""
+
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.so_far = {}
+
+    def drop(self, request_id):
+        super().drop(request_id)
+        self.so_far.pop(request_id, None)
+
     def convert(self, chunk):
         if "break-relay" in chunk.text:
             raise RuntimeError("the relay broke")
         wave = expected_audio(chunk.text)
         tensors = {"wave": wave[None] if "stereo" in chunk.text else wave}
         end = "length" if "enough" in chunk.text else chunk.finish_reason
-        return Chunk(chunk.request_id, tensors=tensors, finish_reason=end)
+        samples, characters = self.so_far.get(chunk.request_id, (0, 0))
+        self.so_far[chunk.request_id] = samples + len(wave), characters + len(chunk.text)
+        said = Mark(samples + len(wave), characters + len(chunk.text.rstrip()))
+        marks = [said] if len(wave) else []
+        return Chunk(chunk.request_id, tensors=tensors, finish_reason=end, marks=marks)
 
 
 class Speaker(Transform):
@@ -147,8 +161,8 @@ class Speaker(Transform):
 
     def convert(self, chunk):
         ids = [self.seed] if chunk.last else []
-        audio = chunk.tensors["wave"]
-        return Chunk(chunk.request_id, "", ids, audio, finish_reason=chunk.finish_reason)
+        audio, end = chunk.tensors["wave"], chunk.finish_reason
+        return Chunk(chunk.request_id, "", ids, audio, finish_reason=end, marks=chunk.marks)
 
 
 class CoreCounter(Writer):
