@@ -13,6 +13,7 @@ from .errors import (
 )
 from .request.outputs import CompletionOutput, OmniRequestOutput
 from .request.sampling_params import SamplingParams
+from .request.tools import ToolCall
 from .request.transcripts import Segment, Transcript, Word
 from .stage import Mark
 
@@ -34,6 +35,7 @@ __all__ = [
     "RequestTimeoutError",
     "SamplingParams",
     "Segment",
+    "ToolCall",
     "Transcript",
     "Word",
 ]

@@ -16,6 +16,7 @@ from .hub import Agree, Repository, new_agreement
 from .media import Audio
 from .request.prompts import Prompt
 from .request.sampling_params import SamplingParams, derive_seed
+from .request.tools import ToolCall, Tools
 from .request.transcripts import Segment, Transcript, Word
 
 __all__ = [
@@ -32,6 +33,8 @@ __all__ = [
     "Stage",
     "StageContext",
     "StageSettings",
+    "ToolCall",
+    "Tools",
     "Transcript",
     "TranscriptLimits",
     "Word",
@@ -114,6 +117,12 @@ class Chunk:
     """With `prompt_token_ids`: how many of them did not have to be computed."""
     transcript: Transcript | None = None
     """From a hearing stage: the segments that `text` is made of."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """Pieces of calls. A reply that ends within a call must finish with "length"."""
+    reasoning: str = ""
+    """Like the calls, it is no part of `text`, and is not spoken."""
+    flush: bool = False
+    """No more text will come for a while, so a talker should say all that it holds."""
     marks: list[Mark] = field(default_factory=list)
     """The new ones, no later than the audio that they describe. A replay may repeat them."""
 

@@ -1,38 +1,63 @@
 """What the caller has of one output, so that a replay neither repeats nor changes it."""
 
-from dataclasses import dataclass, replace
+import secrets
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
 from ..errors import EngineGenerateError
-from ..stage import Chunk, Mark
+from ..stage import Chunk, Mark, ToolCall
+
+_DIFFERS = "its replay gave another text than was already delivered"
+
+
+@dataclass
+class _Written:
+    """A text that a replay writes again: the reply's, its reasoning, or a call."""
+
+    text: str = ""
+    seen: int = 0
+    """How far the current attempt has come."""
+
+    def new_part(self, piece: str) -> str:
+        old = self.text[self.seen : self.seen + len(piece)]
+        if not piece.startswith(old):
+            raise EngineGenerateError(_DIFFERS)
+        self.seen += len(piece)
+        self.text += piece[len(old) :]
+        return piece[len(old) :]
 
 
 @dataclass
 class Delivered:
-    text: str = ""
     tokens: int = 0
     samples: int = 0
     last_mark: Mark | None = None
-    _text_seen: int = 0
-    """How far the current attempt has come."""
+    _texts: defaultdict[str | int, _Written] = field(default_factory=lambda: defaultdict(_Written))
+    """The text, the reasoning, and by index each call's arguments."""
+    _calls: dict[int, ToolCall] = field(default_factory=dict)
+    """Each one's first piece."""
     _tokens_seen: int = 0
+    """How far the current attempt has come."""
     _samples_seen: int = 0
 
+    @property
+    def text(self) -> str:
+        return self._texts["text"].text
+
     def rewind(self) -> None:
-        self._text_seen = self._tokens_seen = self._samples_seen = 0
+        self._tokens_seen = self._samples_seen = 0
+        for written in self._texts.values():
+            written.seen = 0
 
     def new_part(self, chunk: Chunk) -> Chunk:
         """A replay may cut its chunks elsewhere, so they are compared by content, not by number."""
-        old_text = self.text[self._text_seen : self._text_seen + len(chunk.text)]
+        chunk = self._new_words(chunk)
         old_tokens, old_samples = self.tokens - self._tokens_seen, self.samples - self._samples_seen
-        self._text_seen += len(chunk.text)
         self._tokens_seen += len(chunk.token_ids)
         self._samples_seen += 0 if chunk.audio is None else len(chunk.audio)
-        if not chunk.text.startswith(old_text) or (chunk.last and self._text_seen < len(self.text)):
-            raise EngineGenerateError("its replay gave another text than was already delivered")
-        if old_text or old_tokens or old_samples:
+        if old_tokens or old_samples:
             chunk = replace(
                 chunk,
-                text=chunk.text[len(old_text) :],
                 token_ids=chunk.token_ids[old_tokens:],
                 logprobs=chunk.logprobs and chunk.logprobs[old_tokens:],
                 audio=None if chunk.audio is None else chunk.audio[old_samples:],
@@ -40,7 +65,28 @@ class Delivered:
         if chunk.marks:
             marks = [mark for mark in chunk.marks if not self.last_mark or mark > self.last_mark]
             chunk, self.last_mark = replace(chunk, marks=marks), (marks or [self.last_mark])[-1]
-        self.text += chunk.text
         self.tokens = max(self.tokens, self._tokens_seen)
         self.samples = max(self.samples, self._samples_seen)
         return chunk
+
+    def _new_words(self, chunk: Chunk) -> Chunk:
+        text = self._texts["text"].new_part(chunk.text)
+        reasoning = self._texts["reasoning"].new_part(chunk.reasoning)
+        calls = [new for piece in chunk.tool_calls if (new := self._new_piece(piece))]
+        if chunk.last and any(each.seen < len(each.text) for each in self._texts.values()):
+            raise EngineGenerateError(_DIFFERS)
+        if chunk.finish_reason == "stop" and self._calls:
+            chunk = replace(chunk, finish_reason="tool_calls")
+        if chunk.tool_calls or (text, reasoning) != (chunk.text, chunk.reasoning):
+            chunk = replace(chunk, text=text, reasoning=reasoning, tool_calls=calls)
+        return chunk
+
+    def _new_piece(self, piece: ToolCall) -> ToolCall | None:
+        """Ids are made here: they must outlive a stage, and differ between equal requests."""
+        arguments = self._texts[piece.index].new_part(piece.arguments)
+        if (first := self._calls.get(piece.index)) is None:
+            self._calls[piece.index] = replace(piece, id=f"call_{secrets.token_hex(12)}")
+            return self._calls[piece.index]
+        if piece.name != first.name:
+            raise EngineGenerateError(_DIFFERS)
+        return replace(first, arguments=arguments) if arguments else None

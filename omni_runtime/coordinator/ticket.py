@@ -131,9 +131,10 @@ class Ticket:
         self._prompt_logprobs = self._prompt_logprobs or chunk.prompt_logprobs
         if chunk.finish_reason != "abort":
             chunk = self.delivered[stage_id].new_part(chunk)
+        beside_text = (chunk.transcript, chunk.marks, chunk.tool_calls, chunk.reasoning)
         if chunk.text or (output_type == "audio" and chunk.audio is not None and len(chunk.audio)):
             self._first_ms.setdefault(f"first_{output_type}_ms", self._elapsed_ms())
-        elif not (chunk.token_ids or chunk.transcript or chunk.marks or chunk.last):
+        elif not (chunk.token_ids or any(beside_text) or chunk.last):
             return
         self._got_further(stage_id)
         part = CompletionOutput(
@@ -142,6 +143,8 @@ class Ticket:
             logprobs=chunk.logprobs,
             finish_reason=chunk.finish_reason,
             stop_reason=chunk.stop_reason,
+            tool_calls=list(chunk.tool_calls),
+            reasoning=chunk.reasoning,
         )
         if output_type == "audio":
             part.multimodal_output = audio_output([] if chunk.audio is None else [chunk.audio])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ..stage import SAMPLE_RATE, Logprob, Mark
+from .tools import ToolCall, join_calls
 from .transcript_formats import TIMED_FORMATS, render
 from .transcripts import Transcript, join_transcripts
 
@@ -21,9 +22,12 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
-    """"stop", "length", "abort" or "error"; None until the end."""
+    """"stop", "tool_calls", "length", "abort" or "error"; None until the end."""
     stop_reason: str | int | None = None
     multimodal_output: dict[str, Any] = field(default_factory=dict)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str = ""
+    """What a thinking model wrote before its reply."""
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -66,6 +70,14 @@ class OmniRequestOutput:
     @property
     def text(self) -> str:
         return self.outputs[0].text
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.outputs[0].tool_calls
+
+    @property
+    def reasoning(self) -> str:
+        return self.outputs[0].reasoning
 
     @property
     def audio(self) -> "torch.Tensor | None":
@@ -128,6 +140,8 @@ def join(deltas: list[OmniRequestOutput]) -> OmniRequestOutput:
         last.outputs[0],
         text="".join(part.text for part in parts),
         token_ids=[token for part in parts for token in part.token_ids],
+        tool_calls=join_calls(piece for part in parts for piece in part.tool_calls),
+        reasoning="".join(part.reasoning for part in parts),
     )
     if any(part.logprobs is not None for part in parts):
         whole.logprobs = [entries for part in parts for entries in part.logprobs or ()]

@@ -14,6 +14,7 @@ from ..media.audio import is_audio_pair
 from ..media.settings import ItemLimits
 from ..media.sources import decode_base64
 from ..media.video import is_video_pair
+from .tools import TOOL_KEYS, Tools, parse_calls, parse_tools
 
 MEDIA_KINDS = ("image", "audio", "video")
 OUTPUT_TYPES = ("text", "audio")
@@ -25,11 +26,20 @@ PROMPT_KEYS = (
     *PROMPT_FORMS,
     *("multi_modal_data", "mm_processor_kwargs", "modalities", "voice", "timeout", "cache_salt"),
     *TRANSCRIPTION_KEYS,
+    *TOOL_KEYS,
 )
 _USUAL_OUTPUT = {"speak": ["audio"], "transcribe": ["text"]}
 _DETAILS = ("auto", "low", "high")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_PART_TYPES = ("text", *MEDIA_KINDS, "image_url", "audio_url", "video_url", "input_audio")
+_PART_TYPES = (
+    "text",
+    "refusal",
+    *MEDIA_KINDS,
+    "image_url",
+    "audio_url",
+    "video_url",
+    "input_audio",
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,8 @@ class Prompt:
     """Each has a role and a list of parts: `{"type": "text", "text": ...}` or `{"type": kind}`.
 
     An image's part also has `"detail"`, if the caller chose "low" or "high".
+    An assistant's message may have `reasoning_content`, and `tool_calls`, each with an `id`, a
+    `name` and `arguments` as text. A tool's may have `tool_call_id` and `name`.
     """
     text: str | None = None
     token_ids: list[int] | None = None
@@ -65,6 +77,8 @@ class Prompt:
     """Whether the caller insists on the times of the clip's words."""
     transcripts: dict[str, list[str | None]] = field(default_factory=dict)
     """For a stage that cannot hear: by kind, the words of each item, or None if it is mute."""
+    tools: Tools | None = None
+    """The functions that it offers. Only `messages` come with any."""
 
     def media_items(self) -> list[Any]:
         return [item for of_kind in self.media.values() for item in of_kind]
@@ -137,7 +151,10 @@ def parse_prompt(given: Any) -> ParsedPrompt:
         prompt = Prompt(text=_text(values["prompt"], "'prompt'"))
     else:
         prompt = Prompt(token_ids=_token_ids(values["prompt_token_ids"]))
-    prompt = replace(prompt, cache_salt=_text(values.get("cache_salt", ""), "'cache_salt'"))
+    if (tools := parse_tools(values)) and prompt.messages is None:
+        raise InputError("'tools' go only with 'messages'")
+    salt = _text(values.get("cache_salt", ""), "'cache_salt'")
+    prompt = replace(prompt, cache_salt=salt, tools=tools)
     return ParsedPrompt(
         replace(prompt, media=media, processor_kwargs=_mapping(values, "mm_processor_kwargs")),
         parse_modalities(values.get("modalities", _USUAL_OUTPUT.get(prompt.task))),
@@ -245,15 +262,30 @@ def _messages(given: Any, media: dict[str, list[Any]]) -> list[dict[str, Any]]:
             role, content = message.get("role"), message.get("content")
             if role not in _ROLES:
                 raise InputError(f"unknown role {role!r}; {suggest(role, _ROLES)}")
-            if isinstance(content, str) or (content is None and role == "assistant"):
-                content = [{"type": "text", "text": content or ""}]
+            if role == "assistant" and content in (None, "", [], ()):
+                content = message.get("refusal") or ""
+            if isinstance(content, str):
+                content = [{"type": "text", "text": content}]
             if not isinstance(content, list | tuple) or not content:
                 raise InputError("'content' must be a string or a list with at least one part")
             parts = [_part(part, media) for part in content]
+            beside = _beside_content(role, message)
         except InputError as error:
             raise InputError(f"message {index}: {error}") from None
-        messages.append({"role": "system" if role == "developer" else role, "content": parts})
+        role = "system" if role == "developer" else role
+        messages.append({"role": role, "content": parts, **beside})
     return messages
+
+
+def _beside_content(role: str, message: Mapping[str, Any]) -> dict[str, Any]:
+    """A speaker's `name` is left out, as no chat template here reads it."""
+    keys = {"assistant": ("reasoning_content",), "tool": ("tool_call_id", "name")}.get(role, ())
+    found: dict[str, Any] = {k: _text(message[k], f"'{k}'") for k in keys if message.get(k)}
+    if calls := message.get("tool_calls"):
+        if role != "assistant":
+            raise InputError("only an assistant's message may have 'tool_calls'")
+        found["tool_calls"] = parse_calls(calls)
+    return found
 
 
 def _part(part: Any, media: dict[str, list[Any]]) -> dict[str, str]:
@@ -265,8 +297,8 @@ def _part(part: Any, media: dict[str, list[Any]]) -> dict[str, str]:
     value = part.get(part_type)
     if value is None:
         raise InputError(f"a part of type '{part_type}' needs the key '{part_type}'")
-    if part_type == "text":
-        return {"type": "text", "text": _text(value, "'text'")}
+    if part_type in ("text", "refusal"):
+        return {"type": "text", "text": _text(value, f"'{part_type}'")}
     kind = part_type.removesuffix("_url").removeprefix("input_")
     options = _detail(part, value) if kind == "image" else {}
     if part_type == "input_audio":

@@ -13,6 +13,7 @@ from ..media import Audio, Video
 from ..request.media_keys import Keyed
 from ..request.prompts import Prompt
 from ..request.sampling_params import SamplingParams
+from ..request.tools import ToolCall, Tools
 from ..stage import Chunk, Logprob, Mark, Segment, Transcript, Word
 from .messages import Hop, Message, Route
 
@@ -20,6 +21,7 @@ _RECORDS = (
     *(*get_args(Message), Route, Hop),
     *(Chunk, Logprob, Mark, Transcript, Segment, Word),
     *(Prompt, Keyed, Audio, Video),
+    *(Tools, ToolCall),
 )
 _FIELDS = {record: [field.name for field in fields(record)] for record in _RECORDS}
 _ARRAY, _TENSOR, _SAMPLING = range(len(_RECORDS), len(_RECORDS) + 3)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from omni_runtime import hub
-from omni_runtime.stage import Chunk, InputError, Mark, Stage, StageSettings
+from omni_runtime.stage import Chunk, InputError, Mark, Stage, StageSettings, ToolCall
 
 SAMPLES_PER_LETTER = 1000
 
@@ -18,6 +18,25 @@ SAMPLES_PER_LETTER = 1000
 def expected_audio(text):
     runs = [np.full(len(word) * SAMPLES_PER_LETTER, len(word) / 100) for word in text.split()]
     return np.concatenate([[], *runs]).astype(np.float32)
+
+
+def call_word(name, **arguments):
+    """The word for which the writer calls a function."""
+    return f"call:{name}:" + json.dumps(arguments, separators=(",", ":")).replace(" ", r"\u0020")
+
+
+def _with_calls_cut(words):
+    """A call takes three steps: its name, and each half of its arguments."""
+    steps, index = [], 0
+    for word in words:
+        if word.startswith("call:"):
+            _, name, arguments = word.split(":", 2)
+            halves = arguments[: len(arguments) // 2], arguments[len(arguments) // 2 :]
+            steps += [ToolCall(index, "", name, piece) for piece in ("", *halves)]
+            index += 1
+        else:
+            steps.append(word)
+    return steps
 
 
 class ToySettings(StageSettings):
@@ -70,7 +89,11 @@ class Toy(Stage):
 
 
 class Writer(Toy):
-    """Repeats the prompt a word per step. A token id is the size of the batch that made it."""
+    """Repeats the prompt a word per step. A token id is the size of the batch that made it.
+
+    A `call_word` becomes a call, and "think:hm" the reasoning "hm ". "cut-short" ends the reply
+    as `max_tokens` would.
+    """
 
     def prepare(self, request):
         if "refuse" in request.prompt.text:
@@ -84,7 +107,7 @@ class Writer(Toy):
         return request.prompt.text.split()
 
     def add(self, request, words):
-        self.live[request.request_id] = words
+        self.live[request.request_id] = _with_calls_cut(words)
 
     def has_work(self):
         return bool(self.live)
@@ -94,6 +117,7 @@ class Writer(Toy):
         chunks, batch = [], len(self.live)
         for request_id, words in list(self.live.items()):
             word = words[0] if words[0] == "forever" else words.pop(0)
+            calls, word = ([word], "") if isinstance(word, ToolCall) else ([], word)
             if word == "break-step":
                 raise RuntimeError("the step broke")
             if word == "segfault":
@@ -102,6 +126,12 @@ class Writer(Toy):
                 while not Path(word.removeprefix("block:")).exists():
                     time.sleep(0.01)
             chunk = Chunk(request_id, f"{word} ", [batch], finish_reason=None if words else "stop")
+            if calls:
+                chunk.text, chunk.tool_calls, chunk.flush = "", calls, True
+            if word.startswith("think:"):
+                chunk.text, chunk.reasoning = "", chunk.text.removeprefix("think:")
+            if word == "cut-short":
+                chunk.text, chunk.finish_reason, words = "", "length", []
             if word == "unsendable":
                 chunk.tensors["bad"] = object()
             chunks.append(chunk)
