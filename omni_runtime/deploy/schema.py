@@ -23,6 +23,11 @@ PLATFORMS = ("cpu", "cuda")
 HEARING, HEARING_ID = "hearing", -2
 """The stage that writes down speech has a name. Its id is no stage's number, nor the caller's."""
 
+OpenAiVoice = Literal[
+    "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable",
+    "marin", "nova", "onyx", "sage", "shimmer", "verse",
+]  # fmt: skip
+
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -56,6 +61,7 @@ class PipelineKeys(_Keys):
     request_timeout: _Seconds | None = None
     heartbeat_timeout: _Seconds = 30
     step_timeout: _Seconds = 300
+    openai_voices: dict[OpenAiVoice, str] = {}
 
 
 class StageKeys(_Keys):

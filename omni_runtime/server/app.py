@@ -102,8 +102,7 @@ def _add_listings(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Any:
-        service.check_model(name)
-        return card(name or service.model_names[0])
+        return card(service.resolve_model(name))
 
     @app.get("/v1/audio/voices")
     async def voices() -> Any:

@@ -2,26 +2,24 @@
 
 import asyncio
 import hashlib
-import os
 import re
 import sys
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from cachetools import TTLCache
 
 from ..api.async_omni import AsyncOmni
-from ..errors import suggest
 from ..request.outputs import OmniRequestOutput
 from ..request.prompts import ParsedPrompt
 from ..request.sampling_params import SamplingParams
 from .client_media import ClientMedia
 from .errors import ApiError
 from .metrics import Metrics
+from .names import ModelNames, VoiceNames
 from .routes.fields import PromptFields
 from .settings import ServerSettings
 from .transport.budget import Budget, Share
@@ -30,10 +28,6 @@ from .transport.exchange import Exchange
 
 TRANSCRIPT_LIFETIME_S = 24 * 3600
 _TRANSCRIPTS_BYTES, _ENTRY_BYTES = 64_000_000, 400
-# OpenAI's own names. Its clients must give one.
-_STOCK_VOICES = frozenset(
-    "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
-)
 _NAMES_A_CLIP = re.compile(r"/|(data|https?|file):", re.IGNORECASE)
 
 _Request = TypeVar("_Request", bound=PromptFields)
@@ -45,11 +39,12 @@ class Service:
     def __init__(self, omni: AsyncOmni, settings: ServerSettings) -> None:
         self.omni, self.settings = omni, settings
         config, stages = omni.deploy_config, omni.stage_configs
-        model = stages[0].model or config.path.stem
-        self.model_names = list(settings.served_model_name) or [_without_folders(model)]
-        self._accepted_names = set(settings.served_model_name) or {model, *self.model_names}
+        self._models = ModelNames(stages[0].model or config.path.stem, settings.served_model_name)
+        self.model_names = self._models.listed
         self.output_types = [stage.final_output_type for stage in stages if stage.final_output_type]
         self.voices = omni.voices
+        speaks = "audio" in self.output_types
+        self._voices = VoiceNames(self.voices, config.pipeline.openai_voices if speaks else {})
         self.created = int(time.time())
         self.transcripts: TTLCache[str, str] = TTLCache(
             _TRANSCRIPTS_BYTES,
@@ -88,14 +83,16 @@ class Service:
 
     async def read_request(self, exchange: Exchange, form: type[_Request]) -> _Request:
         request = await off_loop_if_large(exchange.share.size, form.from_body, exchange.take_body())
-        self.check_model(request.model)
+        request.model = self.resolve_model(request.model)
         return request
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self._accepted_names:
-            served = ", ".join(f"'{own}'" for own in self.model_names)
-            message = f"there is no model '{name[:200]}' here; this server has {served}"
-            raise ApiError(message, "model", 404, "model_not_found")
+    def resolve_model(self, name: str | None) -> str:
+        """The name to answer under. One of OpenAI's, or none, means the served model."""
+        return self._models.resolve(name)
+
+    def resolve_voice(self, voice: str | Mapping[Any, str] | None) -> str | None:
+        """A name or `{"id": name}` as one of the stages' own names. None is their default."""
+        return self._voices.resolve(voice.get("id") if isinstance(voice, Mapping) else voice)
 
     def require_output(self, kind: str, param: str | None = None) -> None:
         if kind not in self.output_types:
@@ -135,7 +132,7 @@ class Service:
                 sources["ref_audio"], name = ref_audio, None
             elif name and name not in self.voices and _NAMES_A_CLIP.match(name):
                 sources["voice"], name = name, None
-        own_voice = self._own_voice(name)
+        own_voice = self.resolve_voice(name)
         sources |= {f"{kind} {i}": item for kind in media for i, item in enumerate(media[kind])}
         found = await ClientMedia(self.settings, exchange.share).resolve(sources)
         exchange.share.complete()
@@ -143,17 +140,6 @@ class Service:
         # The voice is set after parsing, which would take a name for a file in the working folder.
         clip = found.get("ref_audio", found.get("voice", own_voice))
         return replace(parsed, prompt=replace(parsed.prompt, media=media), voice=clip)
-
-    def _own_voice(self, name: str | None) -> str | None:
-        if not name or name in self.voices:
-            return name or None
-        name = name[:200]
-        if own := next((own for own in self.voices if own.casefold() == name.casefold()), None):
-            return own
-        if name.lower() in _STOCK_VOICES:
-            return None
-        hint = suggest(name, self.voices or ["default"])
-        raise ApiError(f"there is no voice '{name}'; {hint}", "voice", code="voice_not_found")
 
     def generate(
         self, exchange: Exchange, prompt: ParsedPrompt, sampling: list[SamplingParams], kind: str
@@ -176,9 +162,3 @@ class Service:
                 yield delta
         if finals:
             self.metrics.count_reply(finals)
-
-
-def _without_folders(model: str) -> str:
-    """A hub id as it is, and of a path only the last part."""
-    is_path = os.path.exists(model) or Path(model).is_absolute()  # noqa: PTH110 (it never raises)
-    return Path(os.path.abspath(model)).name if is_path else model  # noqa: PTH100 (nor follows links)

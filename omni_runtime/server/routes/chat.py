@@ -72,7 +72,7 @@ class _Reply:
             "id": f"{_KIND}-{request_id}",
             "object": "chat.completion.chunk" if request.stream else "chat.completion",
             "created": int(time.time()),
-            "model": request.model or service.model_names[0],
+            "model": request.model,
         }
         self._expires_at = int(time.time()) + TRANSCRIPT_LIFETIME_S
         self._texts: list[str] = []

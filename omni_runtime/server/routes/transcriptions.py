@@ -46,7 +46,7 @@ async def transcriptions(service: Service, exchange: Exchange, translate: bool =
     service.require_output("text")
     service.require_task("transcribe")
     request = await _read_request(exchange)
-    service.check_model(request.model)
+    service.resolve_model(request.model)
     reply = _Reply(request.response_format, request.timestamp_granularities, translate)
     given = request.prompt_keys() | request.model_dump(include={"language", "prompt"})
     given |= {"transcribe": request.file, "translate": translate}
