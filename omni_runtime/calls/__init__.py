@@ -1,0 +1,1 @@
+"""A live call: who speaks when, what has been said, and the replies."""

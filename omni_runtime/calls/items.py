@@ -1,0 +1,37 @@
+"""The entries of a call's conversation."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..media import Audio
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A piece of a message. It never changes, so an event can carry it to another thread."""
+
+    kind: Literal["text", "image", "audio"]
+    text: str | None = None
+    """Of audio, its words: None until they are known."""
+    media: bytes | Audio | Any = None
+    """An image as `Call.checked_image` gives it, or `Audio`. None once it has been let go."""
+    detail: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """A message, a call of a tool, or that call's result."""
+
+    id: str
+    kind: Literal["message", "tool_call", "tool_result"] = "message"
+    role: Literal["system", "user", "assistant"] = "user"
+    parts: tuple[Part, ...] = field(default=())
+    call_id: str = ""
+    name: str = ""
+    text: str = ""
+    """A call's arguments, or a result."""
+    status: Literal["in_progress", "completed", "incomplete"] = "completed"
+
+    @property
+    def words(self) -> str:
+        return " ".join(part.text for part in self.parts if part.text)
