@@ -19,7 +19,8 @@ SHIPPED = {
 
 
 def test_the_runtime_names_no_model():
-    models = re.compile("minicpm|smolvlm|piper|whisper|llava|llama|idefics|qwen", re.IGNORECASE)
+    """whisper-1 is a name in OpenAI's API, to which any pipeline answers."""
+    models = re.compile("(?i)minicpm|smolvlm|piper|whisper(?!-1)|llava|llama|idefics|qwen")
     sources = (ROOT / "omni_runtime").rglob("*.py")
     assert [path.name for path in sources if models.search(path.read_text(encoding="utf-8"))] == []
 
