@@ -1,4 +1,4 @@
-"""The items and tools of OpenAI's Responses and Realtime APIs, read into a chat's prompt keys."""
+"""The items of OpenAI's Responses and Realtime APIs, read into a chat's messages."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -81,35 +81,6 @@ def chat_part(part: Any, place: str = "part") -> dict[str, Any]:
     if kind == "input_audio" and kind in part:
         return {"type": kind, kind: part[kind]}
     return {"type": "text", "text": _string(part, _WORDS[kind], place)}
-
-
-def tool_keys(tools: list[Any], choice: Any = None, parallel: bool | None = None) -> dict[str, Any]:
-    """The prompt's keys, for tools in the flat form or in chat's."""
-    for index, tool in enumerate(tools):
-        if (kind := _object(tool, f"tools[{index}]").get("type", "function")) != "function":
-            problem = f"tools[{index}]: only functions can be called here, not {kind!r:.100}"
-            raise ApiError(problem, f"tools[{index}].type", code="unsupported_parameter")
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        allowed = _object(choice.get("allowed_tools", choice), "tool_choice.allowed_tools")
-        tools, choice = _only(tools, allowed.get("tools")), allowed.get("mode")
-    if not tools and choice in (None, "auto", "none"):
-        return {}
-    return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
-
-
-def _only(tools: list[Any], allowed: Any) -> list[Any]:
-    if not isinstance(allowed, list):
-        raise ApiError("tool_choice must list the allowed 'tools'", "tool_choice")
-    offered = [_name(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
-    names = {_name(tool, "tool_choice") for tool in allowed}
-    for name in names.difference(offered):
-        problem = f"tool_choice allows '{name}', which is not in 'tools'; {suggest(name, offered)}"
-        raise ApiError(problem, "tool_choice")
-    return [tool for tool, name in zip(tools, offered, strict=True) if name in names]
-
-
-def _name(tool: Any, place: str) -> str:
-    return _string(_object(_object(tool, place).get("function", tool), place), "name", place)
 
 
 def _object(value: Any, place: str) -> Mapping[str, Any]:
