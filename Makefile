@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+CLIENTS_VENV ?= .venv-clients
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
 # The package index that has torch's CPU build. It is used where there is no GPU.
@@ -10,7 +11,7 @@ NEEDS_NO_CUDA = $(shell [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>
 CPU_TORCH = $(if $(TORCH_INDEX),$(PIP_INSTALL) --no-deps --index-url "$(TORCH_INDEX)" torch torchvision,\
 	@echo "No GPU was found. TORCH_INDEX can save several GB: see 'Without a GPU' in README.md.")
 
-.PHONY: install demo test lint format benchmark check-speech gpu-check
+.PHONY: install demo test lint format benchmark check-speech check-clients gpu-check
 
 install: $(INSTALLED)
 
@@ -38,6 +39,14 @@ format: $(INSTALLED)
 
 check-speech: $(INSTALLED)
 	$(BIN)/python examples/check_speech.py $(ARGS)
+
+$(CLIENTS_VENV)/.installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv --clear $(CLIENTS_VENV)
+	$(CLIENTS_VENV)/bin/python -m pip install --no-compile --no-deps --requirement $<
+	touch $@
+
+check-clients: $(INSTALLED) $(CLIENTS_VENV)/.installed
+	$(CLIENTS_VENV)/bin/python -m pytest tests/clients --server-python $(BIN)/python $(ARGS)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/against_baseline.py

@@ -13,6 +13,8 @@ from stand_in_hub import StandInHub
 # Some tests import ONNX Runtime themselves, ahead of the stages that would set this.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+collect_ignore = ["clients"]  # `make check-clients` runs them, in an environment of their own.
+
 # They go first, so that none runs on alone at the end.
 SHARED_RAY = "shared-ray"
 LONGEST = [SHARED_RAY, "hosts", "stages", "server", "test_packaging.py"]
