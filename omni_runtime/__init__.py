@@ -14,6 +14,7 @@ from .errors import (
 from .request.outputs import CompletionOutput, OmniRequestOutput
 from .request.sampling_params import SamplingParams
 from .request.tools import ToolCall
+from .request.structured_outputs import StructuredOutputsParams
 from .request.transcripts import Segment, Transcript, Word
 from .stage import Mark
 
@@ -36,6 +37,7 @@ __all__ = [
     "SamplingParams",
     "Segment",
     "ToolCall",
+    "StructuredOutputsParams",
     "Transcript",
     "Word",
 ]

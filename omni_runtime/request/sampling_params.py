@@ -3,13 +3,27 @@
 import hashlib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    field_validator,
+)
 
 from ..errors import InputError, first_problem
+from .structured_outputs import StructuredOutputsParams, parse_structured_outputs
 
 _TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 _Text = Annotated[str, Field(min_length=1)]
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
+_Form = Annotated[
+    StructuredOutputsParams | None,
+    PlainValidator(parse_structured_outputs),
+    PlainSerializer(lambda form: form and form.given()),
+]
 
 
 class SamplingParams(BaseModel):
@@ -38,6 +52,7 @@ class SamplingParams(BaseModel):
     logit_bias: dict[_TokenId, float] | None = None
     allowed_token_ids: Annotated[list[_TokenId], Field(min_length=1)] | None = None
     bad_words: list[_Text] = []
+    structured_outputs: _Form = None
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
