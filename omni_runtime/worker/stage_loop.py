@@ -250,7 +250,7 @@ class StageLoop:
             try:
                 self._stage.drop(attempt.name)
             except STAGE_ERRORS:
-                logger.exception("Stage '%s' could not drop a request", self._name)
+                logger.exception("Stage '%s' could not drop %s", self._name, attempt.request_id)
 
     def _lose(self, attempt: Attempt) -> None:
         self._outbox.put(CALLER, Lost(attempt.id))
@@ -260,14 +260,15 @@ class StageLoop:
         if attempt.id not in self._attempts:
             return
         is_bad_input = isinstance(error, InputError)
-        message = str(error) if is_bad_input else self._logged(error)
+        message = str(error) if is_bad_input else self._logged(error, [attempt])
         if self.fatal_error is None:  # Else the request is replayed, in the next process.
             self._outbox.put(CALLER, Failure(attempt.id, message, is_bad_input))
         self._drop(attempt)
 
     def _crash(self, error: BaseException) -> None:
         """No attempt is known to be at fault, and the stage's state for any may be half updated."""
-        message, attempts = self._logged(error), list(self._in_stage.values())
+        attempts = list(self._in_stage.values())
+        message = self._logged(error, attempts)
         if attempts and self.fatal_error is None:
             ids = [attempt.id for attempt in attempts]
             self._outbox.put(CALLER, Crash(ids, message, is_out_of_memory(error)))
@@ -276,8 +277,9 @@ class StageLoop:
         self._count(queued=0)
         self._outbox.flush()
 
-    def _logged(self, error: BaseException) -> str:
-        logger.error("Stage '%s' failed", self._name, exc_info=error)
+    def _logged(self, error: BaseException, attempts: list[Attempt]) -> str:
+        served = ", ".join(attempt.request_id for attempt in attempts) or "no request"
+        logger.error("Stage '%s' failed on %s", self._name, served, exc_info=error)
         cause = f"{type(error).__name__}: {error}"
         # Such as a failed assertion in a kernel, after which the process cannot use the card.
         is_fatal = str(error).startswith("CUDA error") and "out of memory" not in str(error)

@@ -25,8 +25,8 @@ def server():
 def logged_for(caplog, response):
     request_id = response.headers["x-request-id"]
     assert request_id in response.text
-    (record,) = (record for record in caplog.records if request_id in record.getMessage())
-    return caplog.handler.format(record)
+    records = [record for record in caplog.records if request_id in record.getMessage()]
+    return "\n".join(map(caplog.handler.format, records))
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,7 @@ def test_a_stages_error_goes_to_the_log_and_its_kind_to_the_client(server, caplo
     assert (response.status_code, SECRET in response.text) == (500, False)
     assert told in response.json()["error"]["message"]
     assert error in logged_for(caplog, response)
+    assert "Stage 'writer' failed on chatcmpl-" in logged_for(caplog, response)
 
 
 def test_nor_does_a_stream_quote_it(server, caplog, tmp_path):
