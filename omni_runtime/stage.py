@@ -245,6 +245,10 @@ class Stage(ABC):
         """A first stage that cannot hear gives these, and then gets `Prompt.transcripts`."""
         return None
 
+    def can_think(self) -> bool:
+        """Whether a prompt's `enable_thinking` option makes this first stage reason."""
+        return False
+
     def voices(self) -> list[str]:
         """The names that a request may give as its `voice`, the default first."""
         return []

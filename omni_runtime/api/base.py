@@ -89,6 +89,7 @@ class OmniBase:
         states, hearing = host.status(), self._coordinator.hearing
         self._voices = [name for state in states.values() for name in state["voices"]]
         hearing.set_up(config, states[0, 0]["transcript_limits"])
+        self.can_think: bool = states[0, 0]["can_think"]
         self.tasks = self._stages[0].stage_class.tasks
         if hearing.stage and "transcribe" not in self.tasks:
             self.tasks += ("transcribe",)

@@ -86,6 +86,7 @@ class StageThread:
     def _load(self, build: Callable[[], Stage]) -> None:
         self._stage = stage = build()
         self._facts = {"voices": stage.voices(), "transcript_limits": stage.transcript_limits()}
+        self._facts["can_think"] = stage.can_think()
         self._loop = StageLoop(
             self._name,
             stage,

@@ -101,6 +101,9 @@ class Thinker(EngineStage[Reply]):
             return None
         return TranscriptLimits(self._engine.max_model_len, self.settings.media_cache_bytes)
 
+    def can_think(self) -> bool:
+        return "enable_thinking" in self._family.processor_keys
+
     def prepare(self, request: Request) -> Sequence | Chunk:
         if request.prompt is None:
             raise ConfigError("the thinker must be stage 0")
