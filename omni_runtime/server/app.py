@@ -93,7 +93,11 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 def _add_listings(app: FastAPI, service: Service) -> None:
     def card(name: str) -> dict[str, Any]:
-        about = {"owned_by": "omni-runtime", "output_modalities": service.output_types}
+        about = {
+            "owned_by": "omni-runtime",
+            "output_modalities": service.output_types,
+            "max_request_bytes": service.settings.max_request_bytes,
+        }
         return {"id": name, "object": "model", "created": service.created, **about}
 
     @app.get("/v1/models")
@@ -167,10 +171,14 @@ def _add_profiling(app: FastAPI, service: Service) -> None:
 
 
 def _add_playground(app: FastAPI) -> None:
-    files = {path.name: path for path in _PLAYGROUND.iterdir() if path.suffix in _PAGE_TYPES}
+    files = {
+        path.relative_to(_PLAYGROUND).as_posix(): path
+        for path in _PLAYGROUND.rglob("*")
+        if path.suffix in _PAGE_TYPES
+    }
 
     @app.get("/")
-    @app.get("/playground/{name}")
+    @app.get("/playground/{name:path}")
     async def asset(request: Request) -> Response:
         if (path := files.get(request.path_params.get("name", "index.html"))) is None:
             raise HTTPException(404)

@@ -216,7 +216,7 @@ def test_the_key_guards_all_but_the_probes_and_the_page(strict):
         paths = {route.path for route in server.server.config.app.app.routes}
         statuses = {path: server.http.get(path).status_code for path in paths}
         open_paths = {path for path, status in statuses.items() if status != 401}
-        assert open_paths == {"/", "/playground/{name}", "/health", "/metrics"}
+        assert open_paths == {"/", "/playground/{name:path}", "/health", "/metrics"}
         assert server.client.with_options(api_key="two").models.list().data
         with pytest.raises(openai.AuthenticationError, match="is wrong"):
             server.client.with_options(api_key="on").models.list()

@@ -1,142 +1,43 @@
-"""The playground in headless Chromium, against a real server."""
+"""The playground's typed chat."""
 
 import base64
 import io
-import shutil
-import time
+import json
+import re
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import soundfile
-from client_calls import clip
-from helpers import TOY, chat, live_counts, wait_until
-from playwright.sync_api import expect, sync_playwright
+from browsing import (
+    HAND_OVER,
+    MARKUP,
+    Echo,
+    ask,
+    attach,
+    await_replies,
+    echo_engine,
+    heard,
+    said_to_the_model,
+    until,
+)
+from client_calls import clip, picture
+from helpers import chat, live_counts, wait_until
+from media_files import muxed, sweep
+from playwright.sync_api import expect
 from server_stages import hearing_engine, parrot_engine
 from serving import serving
 from toy_ears import Ears
-from toy_stages import Writer, expected_audio
+from toy_stages import expected_audio
 
-from omni_runtime import AsyncOmni, InputError
+from omni_runtime import AsyncOmni
 from omni_runtime.samples import sample_image
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on PATH")
-
-FLAGS = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    *("--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"),
-]
-# Notes each piece of sound that the page schedules or stops, what it records, and each device.
-SPY = """
-window.scheduled = [];
-window.tracks = [];
-const { start, stop } = AudioBufferSourceNode.prototype;
-AudioBufferSourceNode.prototype.start = function (when) {
-  const [rate, samples] = [this.context.sampleRate, this.buffer.getChannelData(0)];
-  scheduled.push((this.note = { at: when * rate, now: this.context.currentTime * rate, samples }));
-  this.addEventListener("ended", () => (this.note.ended = true));
-  start.call(this, when);
-};
-AudioBufferSourceNode.prototype.stop = function () {
-  this.note.stopped = true;
-  stop.call(this);
-};
-const record = MediaRecorder.prototype.start;
-MediaRecorder.prototype.start = function () {
-  window.recordedBytes = 0;
-  this.addEventListener("dataavailable", ({ data }) => (recordedBytes += data.size));
-  record.call(this, 100);
-};
-const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
-navigator.mediaDevices.getUserMedia = async (wanted) => {
-  const stream = await open(wanted);
-  tracks.push(...stream.getTracks());
-  return stream;
-};
-"""
-# What the page would get from the user's file manager or clipboard.
-HAND_OVER = """([event, name, type]) => {
-  const data = new DataTransfer();
-  data.items.add(new File(["not media"], name, { type }));
-  const options = { bubbles: true, dataTransfer: data, clipboardData: data };
-  document.body.dispatchEvent(new (event == "drop" ? DragEvent : ClipboardEvent)(event, options));
+COUNT_KEPT_FILES = """async () => {
+  const result = (asked) => new Promise((done) => (asked.onsuccess = () => done(asked.result)));
+  const database = await result(indexedDB.open("omni-runtime-playground"));
+  return result(database.transaction("files").objectStore("files").count());
 }"""
-RECORDING_MS = 1000
-MARKUP = "<img src=/x onerror=alert(1)><b>bold</b>&amp;"
-
-
-class Echo(Writer):
-    """Repeats the last message, and keeps the prompt for the test to see."""
-
-    def prepare(self, request):
-        Echo.prompt = request.prompt
-        text = "".join(part.get("text", "") for part in request.prompt.messages[-1]["content"])
-        if text == "refuse":
-            raise InputError(f"no {MARKUP}")
-        return text.split() or ["ok"]
-
-    def step(self):
-        time.sleep(0.03)
-        return super().step()
-
-
-def echo_engine(**options):
-    options |= {"stage_0_class": f"{__name__}:Echo"}
-    return AsyncOmni(deploy_config=TOY, executor="inline", **options)
-
-
-@pytest.fixture(scope="module")
-def echo():
-    with echo_engine() as omni, serving(omni) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=60_000)
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens the page. No script may fail, no policy be broken, and no request leave the origin."""
-    page, faults = browser.new_page(), []
-
-    def open_page(server):
-        own = (f"{server.url}/", f"blob:{server.url}/", "data:")
-        page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line))
-        page.add_init_script(SPY)
-        page.goto(server.url)
-        expect(page.locator("#model")).not_to_have_text("Connecting…")
-        return page
-
-    yield open_page
-    page.close()
-    assert not faults
-
-
-def ask(page, text):
-    page.get_by_label("Message").fill(text)
-    page.get_by_label("Message").press("Enter")
-
-
-def await_replies(page, count):
-    expect(page.locator(".reply[aria-busy=false]")).to_have_count(count)
-
-
-def until(page, condition):
-    wait_until(lambda: page.evaluate(condition))
-
-
-def heard(page):
-    pieces = page.evaluate("scheduled.map(({at, now, samples}) => ({at, now, samples}))")
-    return pieces, np.concatenate([piece["samples"] for piece in pieces])
 
 
 def test_a_picture_gets_the_engines_text_and_speech(visit, tiny_vlm, tiny_voice, tmp_path):
@@ -219,8 +120,7 @@ def test_stop_silences_the_page_and_frees_the_stages(visit, echo):
     said = page.locator(".reply .text").text_content().strip()
     ask(page, "next")
     await_replies(page, 2)
-    turns = [(turn["role"], turn["content"][0]["text"]) for turn in Echo.prompt.messages]
-    assert turns == [("user", "forever"), ("assistant", said), ("user", "next")]
+    assert said_to_the_model() == [("user", "forever"), ("assistant", said), ("user", "next")]
     page.get_by_role("button", name="New chat").click()
     await_replies(page, 0)
     ask(page, "again")
@@ -246,9 +146,29 @@ def test_each_stage_says_which_of_its_replicas_are_down(visit, echo):
     expect(page.locator(".stage .state")).to_have_text(list(cases))
     expect(page.locator(".stage .note").first).to_have_text("cpu · restarting · 2 restarts")
 
-    page.route("**/status", lambda route: route.abort())
-    expect(page.locator("#stages-note")).to_have_text("The server cannot be reached.")
+
+def test_a_server_that_is_gone_or_hung_is_reported_until_it_is_back(visit, echo):
+    page = visit(echo)
+    page.route("**/v1/**", lambda route: route.abort())
+    ask(page, "hello")
+    for place in (page.locator("#model"), page.get_by_role("alert")):
+        expect(place).to_have_text("The server cannot be reached.")
     expect(page.locator(".stage")).to_have_count(0)
+
+    card = echo.http.get("/v1/models").json()["data"][0]
+    other = {"data": [card | {"id": "another", "output_modalities": ["text"]}]}
+    page.route("**/v1/models", lambda route: route.fulfill(json=other))
+    expect(page.locator("#model")).to_have_text("another")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    expect(page.get_by_label("Speak the replies")).not_to_be_checked()
+    expect(page.get_by_label("Message")).to_have_value("hello")
+
+    page.route("**/status", lambda route: None)
+    page.evaluate("() => { AbortSignal.timeout = AbortSignal.timeout.bind(AbortSignal, 500) }")
+    expect(page.locator("#model")).to_have_text("The server does not answer.")
+    page.unroute_all(behavior="ignoreErrors")
+    expect(page.locator("#model")).to_have_text("omni")
+    expect(page.get_by_label("Speak the replies")).to_be_checked()
 
 
 def test_markup_stays_text_and_a_refused_turn_can_be_mended(visit, echo):
@@ -261,10 +181,9 @@ def test_markup_stays_text_and_a_refused_turn_can_be_mended(visit, echo):
 
     page.evaluate(HAND_OVER, ["drop", MARKUP, "text/plain"])
     expect(alert).to_contain_text(f"{MARKUP} is not a picture")
-    page.evaluate(HAND_OVER, ["paste", "broken.png", "image/png"])
+    page.evaluate(HAND_OVER, ["paste", f"$& {MARKUP}", "image/png"])
     ask(page, MARKUP)
-    expect(alert).to_contain_text("image 0")
-    page.get_by_label("Remove broken.png").click()
+    expect(alert).to_contain_text(f"$& {MARKUP}: ")
     page.get_by_role("button", name="Send").click()
     await_replies(page, 1)
     expect(page.locator("#log .text")).to_have_text([MARKUP, MARKUP])
@@ -285,8 +204,7 @@ def test_what_was_heard_stands_under_its_own_recording(visit, monkeypatch):
         expect(page.locator(".stage .state").first).to_have_text("not loaded")
         page.locator("#speak").uncheck()
         for turn, lengths in enumerate([[100], [], [200, 300]], 1):
-            files = [{"name": "a.wav", "mimeType": "audio/wav", "buffer": clip(n)} for n in lengths]
-            page.locator("#files").set_input_files(files)
+            attach(page, *(("a.wav", clip(length)) for length in lengths))
             ask(page, "Well?")
             await_replies(page, turn)
         shown = [
@@ -297,7 +215,9 @@ def test_what_was_heard_stands_under_its_own_recording(visit, monkeypatch):
 
 def let_it_record(page):
     until(page, "window.recordedBytes > 0")  # On a busy machine, the encoder starts late.
-    page.wait_for_timeout(RECORDING_MS)
+    sign = page.locator(".recording:visible")
+    expect(sign).to_have_text(re.compile(r"Recording 0:(?!00)"))
+    wait_until(lambda: sign.locator("meter").evaluate("meter => meter.value > 0"))
 
 
 def test_recordings_reach_the_model_and_the_devices_are_released(visit, echo):
@@ -321,6 +241,8 @@ def test_recordings_reach_the_model_and_the_devices_are_released(visit, echo):
         "video": 1,
         "audio": 1,
     }
+    assert Echo.prompt.media["video"][0].audio is not None
+    expect(page.locator(".recording:visible")).to_have_count(0)
     assert set(page.evaluate("tracks.map(track => track.readyState)")) == {"ended"}
 
 
@@ -331,10 +253,18 @@ def test_it_asks_for_the_key_and_fits_a_phone_and_a_text_pipeline(visit):
     ):
         page = visit(server)
         page.set_viewport_size({"width": 320, "height": 560})
+        page.get_by_role("button", name="Cancel").click()
+        expect(page.locator("#model")).to_have_text("This server needs an API key.")
+        page.get_by_role("button", name="API key").click()
         for key, note in (("wrong", "this tab"), ("right", "refused")):
             expect(page.get_by_role("dialog")).to_contain_text(note)
             page.get_by_label("Key", exact=True).fill(key)
             page.get_by_role("button", name="Connect").click()
+        expect(page.locator("#model")).to_have_text("omni")
+        page.reload()
+        page.get_by_role("button", name="API key").click()
+        expect(page.get_by_role("dialog")).to_contain_text("this tab")
+        page.get_by_role("button", name="Cancel").click()
         expect(page.get_by_label("Speak the replies")).to_be_disabled()
         expect(page.get_by_label("Speak the replies")).to_be_hidden()
         ask(page, "x" * 200)
@@ -343,3 +273,128 @@ def test_it_asks_for_the_key_and_fits_a_phone_and_a_text_pipeline(visit):
         for name in ("Attach a picture", "Send", "Remove clip.wav"):
             expect(page.get_by_role("button", name=name)).to_be_in_viewport(ratio=1)
         assert page.evaluate("scroller.scrollWidth <= 320 && document.body.scrollWidth <= 320")
+
+        page.get_by_label("Remove clip.wav").click()
+        for width, height in ((568, 320), (844, 390)):
+            page.set_viewport_size({"width": width, "height": height})
+            assert page.locator("#scroller").bounding_box()["height"] > 0.75 * height
+            for name in ("New chat", "API key", "Send"):
+                expect(page.get_by_role("button", name=name)).to_be_in_viewport(ratio=1)
+
+
+def test_a_replay_silences_all_else_and_can_be_stopped(visit, echo):
+    page = visit(echo)
+    attach(page, ("one.wav", clip(16000)), ("two.wav", clip(16000)))
+    ask(page, "forever")
+    until(page, "scheduled.length > 0")
+    playing = "[...log.querySelectorAll('audio')].filter(a => !a.paused).map(a => a.ariaLabel)"
+    for name in ("one.wav", "two.wav"):
+        page.get_by_label(name).evaluate("audio => { audio.loop = true; return audio.play() }")
+        assert page.evaluate(playing) == [name]
+    expect(page.locator("[data-name=Stopped]")).to_be_visible()
+    assert page.evaluate("scheduled.every(piece => piece.stopped || piece.ended)")
+    page.get_by_role("button", name="Stop").click()
+    assert page.evaluate(playing) == []
+    expect(page.get_by_role("button", name="Stop")).to_be_disabled()
+
+
+def test_a_reload_keeps_the_chat_the_draft_and_the_settings(visit, echo):
+    page = visit(echo)
+    page.get_by_label("System prompt").fill("Be brief.")
+    attach(page, ("red.png", picture()))
+    ask(page, "hi")
+    expect(page.get_by_label("The spoken reply")).to_be_attached()
+    attach(page, ("next.wav", clip(100)))
+    page.get_by_label("Message").fill("and then")
+    shown = page.locator("#log").inner_text()
+    page.reload()
+    expect(page.locator("#log")).to_have_text(shown, use_inner_text=True)
+    expect(page.get_by_alt_text("red.png")).to_have_js_property("naturalWidth", 5)
+    until(page, "document.querySelector('.reply audio').duration > 0")
+    page.get_by_role("button", name="Send").click()
+    await_replies(page, 2)
+    assert said_to_the_model() == [
+        ("system", "Be brief."),
+        ("user", "image", "hi"),
+        ("assistant", "hi"),
+        ("user", "audio", "and then"),
+    ]
+
+    page.get_by_role("button", name="New chat").click()
+    wait_until(lambda: page.evaluate(COUNT_KEPT_FILES) == 0)
+    page.reload()
+    expect(page.locator("#model")).to_have_text("omni")
+    expect(page.locator("#welcome")).to_be_visible()
+
+
+def test_reasoning_is_folded_and_stays_out_of_the_history(visit, echo):
+    deltas = [{"reasoning_content": MARKUP}, {"reasoning_content": " so"}, {"content": "Four."}]
+    lines = [*(json.dumps({"choices": [{"delta": delta}]}) for delta in deltas), "[DONE]"]
+    stream = "".join(f"data: {line}\n\n" for line in lines)
+    page = visit(echo)
+    page.route("**/completions", lambda route: route.fulfill(body=stream), times=1)
+    ask(page, "2+2")
+    await_replies(page, 1)
+    expect(page.locator(".reasoning p")).to_be_hidden()
+    page.get_by_text("Reasoning").click()
+    assert page.locator(".reasoning p").inner_text() == f"{MARKUP} so"
+    ask(page, "sure")
+    await_replies(page, 2)
+    assert said_to_the_model()[1] == ("assistant", "Four.")
+    expect(page.locator(".reasoning:visible")).to_have_count(1)
+
+
+def test_a_refused_file_is_named_and_fails_no_later_message(visit, echo):
+    page = visit(echo)
+    attach(page, ("first.png", picture()))
+    ask(page, "one")
+    await_replies(page, 1)
+    attach(page, ("good.png", picture()), ("empty.png", b""), ("bad.png", b"not a picture"))
+    expect(page.get_by_role("alert")).to_have_text("empty.png is empty.")
+
+    page.route("**/completions", lambda route: None)  # An upload that takes its time.
+    ask(page, "two")
+    expect(page.locator(".user")).to_have_count(2)
+    page.keyboard.press("Escape")
+    expect(page.get_by_label("Message")).to_have_value("two")
+    expect(page.locator(".user")).to_have_count(1)
+    page.unroute_all(behavior="ignoreErrors")
+
+    page.get_by_role("button", name="Send").click()
+    expect(page.get_by_role("alert")).to_have_text(re.compile(r"^bad\.png: .*taken out", re.DOTALL))
+    expect(page.locator("#attachments img")).to_have_attribute("alt", "good.png")
+    page.get_by_role("button", name="Send").click()
+    await_replies(page, 2)
+    assert said_to_the_model()[::2] == [("user", "image", "one"), ("user", "image", "two")]
+
+    refusal = {"error": {"message": "image 0: this model takes no images"}}
+    page.route("**/completions", lambda route: route.fulfill(status=400, json=refusal), times=1)
+    ask(page, "three")
+    expect(page.get_by_role("alert")).to_contain_text("first.png: this model takes no images")
+    page.get_by_role("button", name="Send").click()
+    await_replies(page, 3)
+    assert said_to_the_model()[0] == ("user", "one")
+
+
+def test_the_size_limit_is_stated_and_old_files_make_room(visit, echo):
+    with serving(echo.omni, max_request_bytes=400_000) as server:
+        page = visit(server)
+        attach(page, ("huge.wav", clip(200_000)))
+        expect(page.get_by_role("alert")).to_have_text(
+            "huge.wav is too large: it has 0.4 MB. The files of a message may have 0.3 MB in all."
+        )
+        for turn in (1, 2, 3):
+            attach(page, (f"{turn}.wav", clip(60_000 + turn)))
+            ask(page, "hi")
+            await_replies(page, turn)
+    assert [len(audio.samples) for audio in Echo.prompt.media["audio"]] == [60_002, 60_003]
+    expect(page.locator(".left-out:visible")).to_contain_text("1.wav. The whole chat is sent")
+
+
+def test_a_video_file_with_only_sound_is_a_clip(visit, echo):
+    page = visit(echo)
+    attach(page, ("memo.webm", muxed("webm", samples=sweep(48000), audio_codec="libopus")))
+    ask(page, "hi")
+    await_replies(page, 1)
+    assert said_to_the_model() == [("user", "audio", "hi")]
+    expect(page.locator(".user audio")).to_be_visible()

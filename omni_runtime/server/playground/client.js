@@ -1,56 +1,67 @@
 // The server's HTTP API. Paths are relative, so the page also works under a proxy's prefix.
 
-const KEY_ITEM = "omni-runtime-api-key";
+import { keep, recall } from "./storage.js";
 
+export const PATIENCE_MS = 8000;
+
+/** With no `status`, the server was not heard from at all. */
 export class ServerError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
   }
+
+  get isOutage() {
+    return this.status === undefined || this.status === 502; // The latter from a proxy.
+  }
 }
 
-let apiKey = "";
-try {
-  apiKey = sessionStorage.getItem(KEY_ITEM) ?? "";
-} catch {} // Storage is blocked: the key then lasts until the page is reloaded.
+let apiKey = recall("api-key") ?? "";
 
 export const hasKey = () => apiKey !== "";
 
 export function setKey(key) {
   apiKey = key;
-  try {
-    sessionStorage.setItem(KEY_ITEM, key);
-  } catch {}
+  keep("api-key", key);
 }
 
-async function request(path, options = {}) {
-  const headers = { ...options.headers, ...(apiKey && { Authorization: `Bearer ${apiKey}` }) };
-  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(lost);
+async function request(path, body, signal) {
+  const response = await fetch(path, {
+    method: body ? "POST" : "GET",
+    headers: {
+      ...(body && { "Content-Type": "application/json" }),
+      ...(apiKey && { Authorization: `Bearer ${apiKey}` }),
+    },
+    body: JSON.stringify(body),
+    cache: "no-store",
+    signal,
+  }).catch(lost);
   if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  const answer = await response.json().catch(() => null);
+  const message = answer?.error?.message ?? `The server answered with status ${response.status}.`;
   throw new ServerError(message, response.status);
 }
 
 function lost(error) {
-  throw error.name === "AbortError" ? error : new ServerError("The server cannot be reached.");
+  if (error.name === "AbortError") throw error;
+  const isHung = error.name === "TimeoutError";
+  throw new ServerError(isHung ? "The server does not answer." : "The server cannot be reached.");
 }
 
-export const getJson = async (path) => (await request(path)).json();
+/** For the routes that answer at once. With a `body`, it is a POST. */
+export async function fetchJson(path, body) {
+  return (await request(path, body, AbortSignal.timeout(PATIENCE_MS))).json().catch(lost);
+}
 
 /** Yields the chunks of a streamed chat completion. */
 export async function* streamChat(body, signal) {
-  const response = await request("v1/chat/completions", {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ ...body, stream: true, stream_options: { include_usage: true } }),
-    signal,
-  });
+  const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
+  const response = await request("v1/chat/completions", streamed, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
     const { value, done } = await reader.read().catch(lost);
-    if (done) throw new ServerError("The reply broke off before its end.");
+    if (done) throw new ServerError("The reply broke off before its end.", response.status);
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
@@ -58,7 +69,7 @@ export async function* streamChat(body, signal) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new ServerError(chunk.error.message);
+      if (chunk.error) throw new ServerError(chunk.error.message, response.status);
       yield chunk;
     }
   }

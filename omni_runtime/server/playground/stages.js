@@ -1,39 +1,19 @@
-// Each stage's live state, from GET /status.
+// The cards that show each stage's live state.
 
-import { getJson } from "./client.js";
-import { byId, fromTemplate, setText } from "./dom.js";
+import { byId, fromTemplate } from "./dom.js";
 
-const BUSY_POLL_MS = 400;
-const IDLE_POLL_MS = 2000;
 const DOWN = ["failed", "restarting"]; // The worse first.
 
 let before = null;
-let timer = 0;
-let asking = false;
 
-/** Asks now, and from then on while the page is in view. */
-export async function watchStages() {
-  if (asking) return;
-  clearTimeout(timer);
-  asking = true;
-  let busy = !byId("stop").disabled;
-  try {
-    if (!document.hidden) {
-      const { hearing, stages } = await getJson("status");
-      busy = render(hearing ? [hearing, ...stages] : stages) || busy;
-    }
-    setText(byId("stages-note"), "");
-  } catch (error) {
-    before = null;
-    byId("stages").replaceChildren();
-    setText(byId("stages-note"), error.message);
-  }
-  asking = false;
-  timer = setTimeout(watchStages, busy ? BUSY_POLL_MS : IDLE_POLL_MS);
+export function clearStages() {
+  before = null;
+  byId("stages").replaceChildren();
 }
 
-/** Returns whether any stage is about to change. */
-function render(stages) {
+/** Takes the answer of GET /status. Returns whether any stage is about to change. */
+export function showStages(status) {
+  const stages = [status.hearing, ...status.stages].filter(Boolean);
   const now = performance.now() / 1000;
   const items = stages.map((stage, position) => {
     const item = fromTemplate("stage-template");

@@ -1,7 +1,9 @@
-// The microphone and the camera. Each is held only while it is in use.
+// Recordings and photos for the message being written.
 
-import { attach } from "./attachments.js";
-import { byId, showError } from "./dom.js";
+import { openDevice, release, snapshot } from "../devices.js";
+import { byId, runClock, showError } from "../dom.js";
+import { listen } from "../sound/microphone.js";
+import { attach } from "./editor.js";
 
 const microphone = byId("microphone");
 const dialog = byId("camera-dialog");
@@ -11,32 +13,23 @@ const film = byId("film");
 let sound = null;
 let video = null;
 
-/** The first of `choices` that can be had, or null once the reason has been shown. */
-async function open(device, ...choices) {
-  showError("");
-  let reason = "browsers allow it only on localhost or over HTTPS";
-  for (const constraints of navigator.mediaDevices ? choices : []) {
-    try {
-      return await navigator.mediaDevices.getUserMedia(constraints);
-    } catch (error) {
-      reason = error.message || error.name;
-    }
-  }
-  showError(`The ${device} cannot be used: ${reason}`);
-  return null;
-}
-
-function release(stream) {
-  for (const track of stream.getTracks()) track.stop();
-}
-
-/** `file` resolves after `stop`, or when the device goes away. */
-function record(stream, kind) {
+/** `file` resolves after `stop`, or when the device goes away. `sign` shows the time and the level. */
+function record(stream, kind, sign) {
   const recorder = new MediaRecorder(stream);
+  const meter = sign.querySelector("meter");
+  meter.hidden = !stream.getAudioTracks().length;
+  const level = meter.hidden ? null : listen(stream, meter);
+  const stopClock = runClock(sign.querySelector("time"));
+  sign.hidden = false;
   const pieces = [];
   recorder.ondataavailable = ({ data }) => pieces.push(data);
   const file = new Promise((resolve) => {
-    recorder.onstop = () => resolve(new File(pieces, `Recorded ${kind}`, { type: `${kind}/*` }));
+    recorder.onstop = () => {
+      sign.hidden = true;
+      stopClock();
+      level?.close();
+      resolve(new File(pieces, `Recorded ${kind}`, { type: `${kind}/*` }));
+    };
   });
   recorder.start();
   return { file, stop: () => recorder.stop() };
@@ -54,10 +47,10 @@ export async function finishRecording() {
 }
 
 async function recordSound() {
-  const stream = await open("microphone", { audio: true });
+  const stream = await openDevice("microphone", { audio: true });
   if (!stream) return;
   if (sound) return release(stream); // A second click came while the browser was asking.
-  const { file, stop } = record(stream, "audio");
+  const { file, stop } = record(stream, "audio", byId("recording"));
   microphone.ariaPressed = "true";
   const attached = file.then((recorded) => {
     release(stream);
@@ -72,7 +65,7 @@ microphone.onclick = () => (sound ? finishRecording() : recordSound());
 
 byId("camera").onclick = async () => {
   const picture = { video: { facingMode: "environment" } };
-  const stream = await open("camera", { ...picture, audio: true }, picture);
+  const stream = await openDevice("camera", { ...picture, audio: true }, picture);
   if (!stream) return;
   if (dialog.open) return release(stream);
   viewfinder.srcObject = stream;
@@ -81,17 +74,14 @@ byId("camera").onclick = async () => {
 
 byId("photo").onclick = async () => {
   if (!viewfinder.videoWidth) return; // No frame has come yet.
-  const canvas = new OffscreenCanvas(viewfinder.videoWidth, viewfinder.videoHeight);
-  canvas.getContext("2d").drawImage(viewfinder, 0, 0);
+  const photo = snapshot(viewfinder, "Photo");
   dialog.close();
-  const photo = await canvas.convertToBlob({ type: "image/jpeg", quality: 0.92 });
-  attach([new File([photo], "Photo", { type: photo.type })]);
+  attach([await photo]);
 };
 
 film.onclick = async () => {
   if (video) return video.stop();
-  const stream = viewfinder.srcObject;
-  const recording = (video = record(stream, "video"));
+  const recording = (video = record(viewfinder.srcObject, "video", byId("filming")));
   film.ariaPressed = "true";
   film.textContent = "Finish video";
   const file = await recording.file;
@@ -103,6 +93,7 @@ film.onclick = async () => {
 byId("camera-close").onclick = () => dialog.close();
 
 dialog.onclose = () => {
+  video?.stop();
   video = null;
   release(viewfinder.srcObject);
   viewfinder.srcObject = null;

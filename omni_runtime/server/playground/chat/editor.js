@@ -1,17 +1,23 @@
-// The media of the message being written: chosen, dropped, pasted or recorded.
+// The message being written, with its files: chosen, dropped, pasted or recorded.
 
-import { byId, element, fromTemplate, showError } from "./dom.js";
+import { served } from "../connection.js";
+import { Attachment } from "../conversation/attachment.js";
+import { byId, fromTemplate, showError } from "../dom.js";
+import { megabytes } from "./request.js";
 
 // For the formats to which some systems give no MIME type.
 const ENDINGS = {
   image: /\.(heic|heif|avif|tiff?)$/i,
   audio: /\.(flac|opus|m4a|aiff?|amr)$/i,
   video: /\.(mkv|mov|avi)$/i,
+  file: /\.pdf$/i,
 };
 
+const input = byId("prompt");
 let pending = [];
 
 function kindOf(file) {
+  if (file.type === "application/pdf") return "file";
   const kinds = Object.keys(ENDINGS);
   return (
     kinds.find((kind) => file.type.startsWith(`${kind}/`)) ??
@@ -19,56 +25,59 @@ function kindOf(file) {
   );
 }
 
+function objectionTo(file) {
+  if (!kindOf(file)) return `${file.name} is not a picture, a sound clip, a video or a PDF.`;
+  if (!file.size) return `${file.name} is empty.`;
+  const limit = (3 / 4) * (served?.max_request_bytes ?? Infinity); // Base64 adds a third.
+  const others = pending.reduce((sum, each) => sum + each.file.size, 0);
+  if (others + file.size <= limit) return null;
+  const beside = file.size > limit ? "" : `, beside the ${megabytes(others)} that are attached`;
+  const rule = `The files of a message may have ${megabytes(limit)} in all.`;
+  return `${file.name} is too large: it has ${megabytes(file.size)}${beside}. ${rule}`;
+}
+
 export function attach(files) {
-  showError("");
+  const objections = [];
   for (const file of files) {
-    const kind = kindOf(file);
-    if (kind) pending.push({ file, kind, url: URL.createObjectURL(file) });
-    else showError(`${file.name} is not a picture, a sound clip or a video.`);
+    const objection = objectionTo(file);
+    if (objection) objections.push(objection);
+    else pending.push(new Attachment(file, kindOf(file)));
   }
+  showError(objections.join("\n"));
   render();
 }
 
-export function takeAttachments() {
-  const taken = pending;
+export const readDraft = () => ({ text: input.value.trim(), attachments: pending });
+
+export const hasDraft = () => Boolean(input.value.trim() || pending.length);
+
+export function takeDraft() {
+  const draft = readDraft();
+  input.value = "";
   pending = [];
   render();
-  return taken;
+  return draft;
 }
 
-export function restoreAttachments(attachments) {
+/** Puts a message back, ahead of what has been written since. */
+export function restoreDraft({ text, attachments }) {
+  input.value = [text, input.value].filter(Boolean).join("\n");
   pending = [...attachments, ...pending];
   render();
-}
-
-export function preview({ file, kind, url }) {
-  if (kind === "image") return element("img", { src: url, alt: file.name });
-  return element(kind, { src: url, controls: true, playsInline: true, ariaLabel: file.name });
-}
-
-/** The attachment as a part of a chat message. */
-export function toPart({ file, kind }) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve({ type: `${kind}_url`, [`${kind}_url`]: { url: reader.result } });
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
-    // The server reads media by content, and a type's list of codecs has commas that break the URL.
-    reader.readAsDataURL(new Blob([file], { type: "application/octet-stream" }));
-  });
 }
 
 function render() {
   const items = pending.map((attachment) => {
     const item = fromTemplate("attachment-template");
     const remove = item.querySelector("button");
-    remove.ariaLabel = `Remove ${attachment.file.name}`;
+    remove.ariaLabel = `Remove ${attachment.name}`;
     remove.onclick = () => {
-      URL.revokeObjectURL(attachment.url);
+      attachment.discard();
       pending = pending.filter((other) => other !== attachment);
       render();
-      byId("prompt").focus();
+      input.focus();
     };
-    item.prepend(preview(attachment));
+    item.prepend(attachment.preview());
     return item;
   });
   byId("attachments").replaceChildren(...items);

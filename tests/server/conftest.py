@@ -1,0 +1,1 @@
+from browsing import browser, echo, visit  # noqa: F401 (fixtures)
