@@ -3,7 +3,9 @@
 from importlib.metadata import PackageNotFoundError, version
 
 from .api.async_omni import AsyncOmni
+from .api.call import AsyncCall, Call
 from .api.omni import Omni
+from .calls.events import CallEvent
 from .errors import (
     ConfigError,
     EngineDeadError,
@@ -13,8 +15,8 @@ from .errors import (
 )
 from .request.outputs import CompletionOutput, OmniRequestOutput
 from .request.sampling_params import SamplingParams
-from .request.tools import ToolCall
 from .request.structured_outputs import StructuredOutputsParams
+from .request.tools import ToolCall
 from .request.transcripts import Segment, Transcript, Word
 from .stage import Mark
 
@@ -24,7 +26,10 @@ except PackageNotFoundError:  # Run from a checkout that is not installed.
     __version__ = "unknown"
 
 __all__ = [
+    "AsyncCall",
     "AsyncOmni",
+    "Call",
+    "CallEvent",
     "CompletionOutput",
     "ConfigError",
     "EngineDeadError",
@@ -36,8 +41,8 @@ __all__ = [
     "RequestTimeoutError",
     "SamplingParams",
     "Segment",
-    "ToolCall",
     "StructuredOutputsParams",
+    "ToolCall",
     "Transcript",
     "Word",
 ]

@@ -18,6 +18,13 @@ _OUT_OF_MEMORY = re.compile(
 class InputError(ValueError):
     """A prompt, its media or its sampling values cannot be used. The engine stays usable."""
 
+    is_too_long = False
+    """Whether the prompt does not fit the context, so that a shorter one may do."""
+
+    def as_too_long(self, is_too_long: bool = True) -> Self:
+        self.is_too_long = is_too_long
+        return self
+
 
 class ConfigError(ValueError):
     """A deploy file, a constructor keyword, a checkpoint or the machine's layout is unusable."""

@@ -249,6 +249,10 @@ class Stage(ABC):
         """Whether a prompt's `enable_thinking` option makes this first stage reason."""
         return False
 
+    def context_tokens(self) -> int | None:
+        """Of a first stage: what a prompt and its reply may take. A call drops turns to fit."""
+        return None
+
     def voices(self) -> list[str]:
         """The names that a request may give as its `voice`, the default first."""
         return []

@@ -1,14 +1,16 @@
 """The asyncio interface."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from ..calls.settings import CallSettings
 from ..coordinator import Ticket
 from ..request.outputs import OmniRequestOutput
 from .base import OmniBase, PromptInput, SamplingInput, new_request_id
+from .call import AsyncCall
 
 
 class AsyncOmni(OmniBase):
@@ -44,6 +46,25 @@ class AsyncOmni(OmniBase):
                 raise ticket.error
         finally:
             self._coordinator.abort([ticket])
+
+    def call(
+        self,
+        *,
+        system: str | None = None,
+        voice: Any = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        sampling_params_list: SamplingInput = None,
+        turn_detection: str | Mapping[str, Any] | None = "semantic_vad",
+        mode: str = "turns",
+        language: str | None = None,
+    ) -> AsyncCall:
+        """Begin a live call. With `turn_detection=None`, only `commit` ends a turn."""
+        given = (system, voice, tools, sampling_params_list, turn_detection, mode, language)
+        return self._start_call(AsyncCall, self._call_settings(*given))
+
+    def open_call(self, settings: CallSettings, name: str = "") -> AsyncCall:
+        """For a server: it gives every event. `name` begins the ids of its requests."""
+        return self._start_call(AsyncCall, settings, True, name)
 
     async def abort(self, request_ids: str | Iterable[str]) -> None:
         """End these requests in every stage. Their outputs finish with the reason "abort"."""

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import copy
 import inspect
 import os
 import re
@@ -12,22 +13,29 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from ..calls.messages import chat_prompt
+from ..calls.settings import CallSettings, read_turn_detection
+from ..calls.switchboard import Switchboard, room_for_calls
 from ..coordinator import Coordinator
 from ..deploy.loader import SHARED_KEYS, load_deploy_config
 from ..deploy.placement import plan_workers
 from ..deploy.schema import StageConfig
 from ..errors import ConfigError, EngineDeadError, InputError, suggest
 from ..hosts.base import Host, StartClock
+from ..media.meter import Meter
+from ..request.prompt_media import decode_voice
 from ..request.prompts import ParsedPrompt, check_item_counts, parse_modalities, parse_prompt
 from ..request.sampling_params import SamplingParams, with_defaults
+from .call import AsyncCall, Call
 from .profiles import Profiler
 from .stats import StatsLog
 
 PromptInput = str | Mapping[str, Any]
 SamplingInput = SamplingParams | Sequence[SamplingParams | None] | None
 
+_Call = TypeVar("_Call", Call, AsyncCall)
 _EXECUTORS = ("ray", "inline")
 _CLI_KEYS = (*SHARED_KEYS, "async_chunk", "shm_threshold_bytes")
 
@@ -95,7 +103,10 @@ class OmniBase:
             self.tasks += ("transcribe",)
         self._profiler = Profiler(self._coordinator, self._stages, folder)
         threading.Thread(target=self._coordinator.keep_time, name="clock", daemon=True).start()
-        self._finalizer = weakref.finalize(self, _close, self._coordinator, stats)
+        is_on_cpu = plans[0].device_of(self._stages[0]) == "cpu"
+        room = room_for_calls(config, states[0, 0], is_on_cpu, "transcribe" in self.tasks)
+        self._switchboard = Switchboard(config, self._coordinator, room)
+        self._finalizer = weakref.finalize(self, _close, self._switchboard, stats)
         atexit.register(self._finalizer)  # Registered after Ray's own hook, so it runs first.
 
     @classmethod
@@ -178,21 +189,24 @@ class OmniBase:
     def check_prompt(self, prompt: Any, index: int = 0, modalities: Any = None) -> ParsedPrompt:
         """Parsed for this pipeline, with no media read yet. `generate` takes the result too."""
         try:
-            parsed = parse_prompt(prompt)
-            if (task := parsed.prompt.task) not in self.tasks:
-                raise InputError(f"this pipeline's first stage cannot {task}")
-            check_item_counts(parsed.prompt, self.deploy_config.stages[0].limit_mm_per_prompt)
-            wanted = parse_modalities(modalities) or parsed.modalities or self._modalities
-            if missing := set(wanted) - set(self._coordinator.output_types):
-                raise InputError(
-                    f"it asks for {missing.pop()}, but this engine was started for "
-                    f"{' and '.join(self._coordinator.output_types)} only"
-                )
-            parsed = replace(parsed, modalities=wanted)
-            if task == "transcribe" and not self._coordinator.hearing.replies_to(parsed):
-                self._check_transcription_by_stage_0(parsed)
+            return self._checked(prompt, modalities)
         except InputError as error:
             raise InputError(f"prompt {index}: {error}") from None
+
+    def _checked(self, prompt: Any, modalities: Any) -> ParsedPrompt:
+        parsed = parse_prompt(prompt)
+        if (task := parsed.prompt.task) not in self.tasks:
+            raise InputError(f"this pipeline's first stage cannot {task}")
+        check_item_counts(parsed.prompt, self.deploy_config.stages[0].limit_mm_per_prompt)
+        wanted = parse_modalities(modalities) or parsed.modalities or self._modalities
+        if missing := set(wanted) - set(self._coordinator.output_types):
+            raise InputError(
+                f"it asks for {missing.pop()}, but this engine was started for "
+                f"{' and '.join(self._coordinator.output_types)} only"
+            )
+        parsed = replace(parsed, modalities=wanted)
+        if task == "transcribe" and not self._coordinator.hearing.replies_to(parsed):
+            self._check_transcription_by_stage_0(parsed)
         return parsed
 
     def _check_transcription_by_stage_0(self, parsed: ParsedPrompt) -> None:
@@ -204,6 +218,56 @@ class OmniBase:
                 )
         elif parsed.prompt.timestamps or "speak" not in self.tasks:
             raise InputError("this transcript can be had only as text; leave out the audio")
+
+    def _call_settings(
+        self,
+        system: str | None,
+        voice: Any,
+        tools: Sequence[Mapping[str, Any]] | None,
+        sampling_params_list: SamplingInput,
+        turn_detection: Any,
+        mode: str,
+        language: str | None,
+    ) -> CallSettings:
+        if mode != "turns":
+            problem = "this pipeline cannot listen while it speaks; use mode='turns'"
+            raise InputError(problem if mode == "duplex" else f"unknown mode {mode!r}")
+        self._sampling(sampling_params_list, None)
+        given = sampling_params_list
+        voice = parse_prompt({"prompt": "", "voice": voice}).voice
+        return CallSettings(
+            system=system,
+            voice=decode_voice(voice, self._stages[0].media_io_kwargs.audio, Meter()),
+            tools=copy.deepcopy(tools or ()),
+            sampling=copy.deepcopy([given] if isinstance(given, SamplingParams) else given or ()),
+            is_spoken="audio" in self._modalities,
+            turn_detection=read_turn_detection(turn_detection),
+            language=language,
+        )
+
+    def check_call(self, settings: CallSettings) -> None:
+        """Raise `InputError` now for what would fail each of a call's replies."""
+        if settings.replies:
+            self._request_in_call(chat_prompt([], settings, False), settings)
+        if settings.language or settings.hint or not settings.replies:
+            clip = {"transcribe": b"", "language": settings.language, "prompt": settings.hint}
+            self._request_in_call(clip, settings)
+
+    def _request_in_call(
+        self, prompt: Mapping[str, Any], settings: CallSettings
+    ) -> tuple[ParsedPrompt, list[SamplingParams]]:
+        is_reply = "messages" in prompt
+        outputs = ["text", "audio"] if is_reply and settings.is_spoken else ["text"]
+        parsed = self._checked({**prompt, "cache_salt": settings.cache_salt}, outputs)
+        parsed = replace(parsed, voice=settings.voice if "audio" in outputs else None)
+        return parsed, self._sampling(list(settings.sampling) if is_reply else None, None)
+
+    def _start_call(self, kind: type[_Call], settings: CallSettings, *options: Any) -> _Call:
+        self._coordinator.check_health()
+        self.check_call(settings)
+        if settings.transcribes or not self._switchboard.room.clips:
+            self.warm_up()
+        return kind(self._switchboard, self._request_in_call, settings, *options)
 
     def _abort(self, request_ids: str | Iterable[str]) -> None:
         self._coordinator.abort_ids(
@@ -220,7 +284,9 @@ def keywords_in(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _close(coordinator: Coordinator, stats: StatsLog | None) -> None:
+def _close(switchboard: Switchboard, stats: StatsLog | None) -> None:
+    switchboard.close()
+    coordinator = switchboard.coordinator
     try:
         if stats:
             with suppress(EngineDeadError):  # The program has shut Ray down already.

@@ -16,6 +16,7 @@ from ..request.outputs import OmniRequestOutput, join
 from ..request.prompts import ParsedPrompt
 from ..request.sampling_params import SamplingParams
 from .base import OmniBase, PromptInput, SamplingInput, new_request_id
+from .call import Call
 
 _Event = tuple[Ticket, OmniRequestOutput | None]
 _Outputs = Generator[OmniRequestOutput, None, None]
@@ -164,6 +165,21 @@ class Omni(OmniBase):
         first = self._stages[0]
         per_replica = max(settings.get("max_num_seqs", 0) for settings in first.settings.values())
         return first.num_replicas * per_replica
+
+    def call(
+        self,
+        *,
+        system: str | None = None,
+        voice: Any = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        sampling_params_list: SamplingInput = None,
+        turn_detection: str | Mapping[str, Any] | None = "semantic_vad",
+        mode: str = "turns",
+        language: str | None = None,
+    ) -> Call:
+        """Begin a live call. With `turn_detection=None`, only `commit` ends a turn."""
+        given = (system, voice, tools, sampling_params_list, turn_detection, mode, language)
+        return self._start_call(Call, self._call_settings(*given))
 
     def abort(self, request_ids: str | Iterable[str]) -> None:
         """End these requests in every stage. Their outputs finish with the reason "abort"."""

@@ -1,6 +1,7 @@
 """What has been said in a call, within bounds, and how much of it the model is shown."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -24,6 +25,11 @@ class Room:
     images: int
     clips: int
     """0 for a model that is given the words of a clip, and not its sound."""
+    tokens: float = math.inf
+    """The model's context."""
+    history_tokens: float = math.inf
+    """Roughly the most that earlier turns may take of it."""
+    can_transcribe: bool = True
 
 
 class Conversation:
@@ -33,6 +39,7 @@ class Conversation:
         self._room = room
         self._items: dict[str, Item] = {}
         self._forgotten: set[str] = set()
+        self._is_in_bounds = True
 
     def __contains__(self, item_id: str) -> bool:
         return item_id in self._items
@@ -57,7 +64,7 @@ class Conversation:
         else:
             place = items.index(self.get(str(after), "item_create_invalid_previous_item_id")) + 1
         items.insert(place, item)
-        self._items = {each.id: each for each in items}
+        self._items, self._is_in_bounds = {each.id: each for each in items}, False
         return items[place - 1].id if place else None
 
     def _check(self, item: Item) -> None:
@@ -75,20 +82,27 @@ class Conversation:
     def change(self, item: Item) -> None:
         """Unless it has been deleted."""
         if item.id in self._items:
-            self._items[item.id] = item
+            self._items[item.id], self._is_in_bounds = item, False
 
     def delete(self, item_id: str) -> None:
         del self._items[self.get(item_id, "item_delete_invalid_item_id").id]
         self._forgotten.discard(item_id)
 
+    def lacks_results(self) -> bool:
+        """Whether a tool that was called since the last message has not answered."""
+        last = itertools.takewhile(lambda item: item.kind != "message", reversed(self.all()))
+        answered = {item.call_id for item in self._items.values() if item.kind == "tool_result"}
+        return any(item.call_id not in answered for item in last)
+
     def forget(self, item_ids: Iterable[str]) -> None:
         self._forgotten.update(item_id for item_id in item_ids if item_id in self._items)
+        self._is_in_bounds = False
 
     def tokens_in_turns(self) -> int:
         """Roughly, and without the system's messages, which are never dropped."""
         return sum(map(self._tokens, self._droppable()))
 
-    def forget_oldest(self, kept_share: float, keeps_last: bool = True) -> bool:
+    def forget_oldest(self, kept_share: float) -> bool:
         """Whole turns, down to this share of what is remembered. Returns whether any went.
 
         The prompt then begins as it will for many turns, so the model's cache serves them all.
@@ -101,8 +115,6 @@ class Conversation:
         ]
         # A caller who is never answered, or a long run of tool calls, makes one long turn.
         starts = starts or [n for n, item in enumerate(items) if n and item.kind != "tool_result"]
-        if items and not keeps_last:
-            starts.append(len(items))
         if not starts:
             return False
         dropped = [0, *itertools.accumulate(map(self._tokens, items))]
@@ -128,6 +140,8 @@ class Conversation:
 
     def keep_in_bounds(self) -> list[str]:
         """Lets the oldest media go. Returns the ids of any items that had to be deleted."""
+        if self._is_in_bounds:
+            return []
         while self._has_too_many_clips() and self.forget_oldest(0.5):
             pass
         images, sound_bytes = 0, 0
@@ -144,6 +158,7 @@ class Conversation:
                 now = self._items[item.id]
                 parts = tuple(replace(p, media=None) if p is part else p for p in now.parts)
                 self.change(replace(now, parts=parts))
+        self._is_in_bounds = True
         return self._delete_excess()
 
     def _has_too_many_clips(self) -> bool:

@@ -1,9 +1,11 @@
 """The entries of a call's conversation."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..media import Audio
+from ..stage import Mark
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +20,15 @@ class Part:
     detail: str | None = None
 
 
+@dataclass(frozen=True)
+class Speech:
+    """A spoken reply as it was made, however much of it was then played."""
+
+    text: str
+    marks: Sequence[Mark]
+    num_samples: int
+
+
 @dataclass(frozen=True, eq=False)
 class Item:
     """A message, a call of a tool, or that call's result."""
@@ -25,12 +36,13 @@ class Item:
     id: str
     kind: Literal["message", "tool_call", "tool_result"] = "message"
     role: Literal["system", "user", "assistant"] = "user"
-    parts: tuple[Part, ...] = field(default=())
+    parts: tuple[Part, ...] = ()
     call_id: str = ""
     name: str = ""
     text: str = ""
     """A call's arguments, or a result."""
     status: Literal["in_progress", "completed", "incomplete"] = "completed"
+    speech: Speech | None = None
 
     @property
     def words(self) -> str:

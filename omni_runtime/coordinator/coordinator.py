@@ -187,7 +187,7 @@ class Coordinator:
             elif (attempt := self._router.attempts.get(message.attempt_id)) is None:
                 continue
             elif isinstance(message, Failure) and message.bad_input:
-                self._end(attempt.ticket, InputError(message.message))
+                self._end(attempt.ticket, InputError(message.message).as_too_long(message.too_long))
             elif isinstance(message, Failure):
                 self._router.on_error(attempt, message.message)
             elif isinstance(message, Lost) or _num_sent_before(message) > attempt.received:

@@ -128,6 +128,8 @@ class Replica:
 
     def remember(self, ticket: "Ticket") -> None:
         self.known.update(dict.fromkeys([*ticket.turns[-1:], *ticket.media_keys]))
+        if ticket.conversation:
+            self.known[ticket.conversation] = None
 
     def familiarity(self, ticket: "Ticket") -> tuple[int, int]:
         """The latest earlier turn that it has read, and how many of the media.
@@ -170,6 +172,7 @@ def choose(
         least = len(usable[0].tickets)
         most = least + max(_SLACK_REQUESTS, _SLACK_SHARE * least)
         usable.sort(key=lambda r: (len(r.tickets) <= most, r.familiarity(ticket)), reverse=True)
+        usable.sort(key=lambda r: ticket.conversation not in r.known)
     chosen = next((r for r in usable if r._has_room_for(ticket, stage_id)), None)
     is_waiting_suspect = chosen is None and replicas[0].suspicion(ticket) >= ON_TRIAL
     if is_waiting_suspect and reserved.isdisjoint(replicas):  # The others stay in service.

@@ -42,6 +42,8 @@ class Ticket:
     """Gets each delta, then None when the request has ended. It must not block."""
     error: Exception | None = None
     is_streamed: bool = True
+    conversation: str | None = None
+    """Requests with the same stay on one replica of the first stage, which has their cache."""
 
     stages: list[StageConfig] = field(default_factory=list)
     sampling: list[SamplingParams] = field(default_factory=list)

@@ -61,6 +61,9 @@ class PipelineKeys(_Keys):
     request_timeout: _Seconds | None = None
     heartbeat_timeout: _Seconds = 30
     step_timeout: _Seconds = 300
+    turn_model: str = "pipecat-ai/smart-turn-v3"
+    call_history_tokens: PositiveInt | None = None
+    call_images: NonNegativeInt = 4
     openai_voices: dict[OpenAiVoice, str] = {}
 
 

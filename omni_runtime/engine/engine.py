@@ -49,7 +49,7 @@ class Engine:
             raise InputError(
                 f"the prompt takes {prompt_length} tokens, which leaves no room for a reply "
                 f"in a context of {self.max_model_len}"
-            )
+            ).as_too_long()
 
     def check_token_ids(self, name: str, token_ids: list[int], is_input: bool = False) -> None:
         size = self.decoder.config.vocab_size + is_input * self.decoder.config.input_only_tokens

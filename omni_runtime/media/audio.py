@@ -48,12 +48,7 @@ def read_audio(source: Any, settings: AudioReading, meter: Meter | None = None) 
             if (sound := find_sound(file, settings)) is None:
                 raise InputError("the file has no sound track")
             return decode_sound(sound, settings, meter or Meter())
-    samples, rate = source, _BARE_ARRAY_RATE
-    if isinstance(source, Audio):
-        samples, rate = source.samples, source.sample_rate
-    elif is_audio_pair(source):
-        samples, rate = reversed(source) if isinstance(source[0], Real) else source
-    _check_rate(rate)
+    samples, rate = _samples_and_rate(source)
     channels = as_array(samples, "a path, URL, bytes or (samples, rate)")
     if channels.ndim > 2:
         raise InputError(f"an array of shape {channels.shape} is not mono or multi-channel audio")
@@ -61,7 +56,35 @@ def read_audio(source: Any, settings: AudioReading, meter: Meter | None = None) 
     channels = channels.T if channels.shape[0] > channels.shape[1] else channels
     check_limit(settings, "seconds", channels.shape[1] / rate)
     channels = _as_floats(channels)
-    return _mono(lambda: [channels], lambda blocks: Audio(np.concatenate([*blocks]), int(rate)))
+    return _mono(lambda: [channels], lambda blocks: Audio(np.concatenate([*blocks]), rate))
+
+
+def read_piece(source: Any, settings: AudioReading) -> Audio:
+    """The next piece of a stream, as a copy. Its type alone sets its scale, as it may be quiet."""
+    if is_encoded(source):
+        whole = read_audio(source, settings)
+        return Audio(whole.resampled(whole.sample_rate), whole.sample_rate)
+    samples, rate = _samples_and_rate(source)
+    if hasattr(samples, "__len__") and not len(samples):
+        return Audio(np.zeros(0, np.float32), rate)
+    piece = as_array(samples, "(samples, rate)")
+    if piece.size not in piece.shape:
+        raise InputError(f"a call takes mono sound, not an array of shape {piece.shape}")
+    if piece.dtype.kind == "f" and np.abs(piece).max() <= _LOUDEST_FLOAT:
+        return Audio(piece.astype(np.float32).reshape(-1), rate)
+    if piece.dtype not in (np.int16, np.int32):
+        raise InputError("the samples must be floats from -1 to 1, or an array of int16 or int32")
+    return Audio(piece.astype(np.float32).reshape(-1) / -np.iinfo(piece.dtype).min, rate)
+
+
+def _samples_and_rate(source: Any) -> tuple[Any, int]:
+    samples, rate = source, _BARE_ARRAY_RATE
+    if isinstance(source, Audio):
+        samples, rate = source.samples, source.sample_rate
+    elif is_audio_pair(source):
+        samples, rate = reversed(source) if isinstance(source[0], Real) else source
+    _check_rate(rate)
+    return samples, int(rate)
 
 
 def is_audio_pair(source: object) -> bool:

@@ -2,6 +2,8 @@
 
 import os
 from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,27 +15,51 @@ _CONTEXT_SAMPLES, _STATE_SHAPE = 64, (1, 1, 128)
 _STARTS_ABOVE, _ENDS_BELOW = 0.5, 0.35  # The makers' thresholds.
 
 
+def open_small_model(path: Path) -> Any:
+    """An ONNX session on one thread, as the stages need the other cores."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+
+
 class VoiceDetector:
     """Safe to call from several threads."""
 
     def __init__(self) -> None:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
         # The package is not imported, as that would limit torch to one thread.
-        path = str(distribution("silero-vad").locate_file(_MODEL_FILE))
-        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        path = distribution("silero-vad").locate_file(_MODEL_FILE)
+        self._session = open_small_model(Path(str(path)))
 
     def probabilities(self, samples: np.ndarray) -> np.ndarray:
         """Of speech, for each frame of some float32 samples at `RATE`."""
-        padded = np.pad(samples, (_CONTEXT_SAMPLES, -len(samples) % FRAME_SAMPLES))
-        width = _CONTEXT_SAMPLES + FRAME_SAMPLES
+        return VoiceStream(self).probabilities(samples)
+
+
+class VoiceStream:
+    """The detector's memory of one stream of sound."""
+
+    def __init__(self, detector: VoiceDetector) -> None:
+        self._session, self._context = detector._session, np.zeros(_CONTEXT_SAMPLES, np.float32)
+        self.forget()
+
+    def forget(self) -> None:
+        self._state = [np.zeros(_STATE_SHAPE, np.float32)] * 2
+
+    def probabilities(self, samples: np.ndarray) -> np.ndarray:
+        """For the next frames. The last is filled up with silence."""
+        rest = np.zeros(-len(samples) % FRAME_SAMPLES, np.float32)
+        padded, width = (
+            np.concatenate([self._context, samples, rest]),
+            _CONTEXT_SAMPLES + FRAME_SAMPLES,
+        )
         frames = np.lib.stride_tricks.sliding_window_view(padded, width)[::FRAME_SAMPLES]
-        state = np.zeros(_STATE_SHAPE, np.float32)
-        inputs = {"input": np.ascontiguousarray(frames), "h": state, "c": state}
-        return self._session.run(["speech_probs"], inputs)[0].reshape(-1)
+        inputs = {"input": np.ascontiguousarray(frames), "h": self._state[0], "c": self._state[1]}
+        probabilities, *self._state = self._session.run(["speech_probs", "hn", "cn"], inputs)
+        self._context = padded[-_CONTEXT_SAMPLES:]
+        return probabilities.reshape(-1)
 
 
 def is_speech(probabilities: np.ndarray) -> np.ndarray:

@@ -113,7 +113,7 @@ def parse_prompt(given: Any) -> ParsedPrompt:
     if isinstance(given, ParsedPrompt):
         return given
     if isinstance(given, str):
-        return ParsedPrompt(Prompt(text=_text(given, "the prompt"), bare=True))
+        return ParsedPrompt(Prompt(text=checked_text(given, "the prompt"), bare=True))
     if not isinstance(given, Mapping):
         raise InputError(f"a prompt is a string or a dict, not {type(given).__name__}")
     values = {key: value for key, value in given.items() if value is not None}
@@ -130,16 +130,16 @@ def parse_prompt(given: Any) -> ParsedPrompt:
     if media and values.keys() & {"speak", "transcribe"}:
         raise InputError("'multi_modal_data' does not go with 'speak' or 'transcribe'")
     if "speak" in values:
-        if not _text(values["speak"], "'speak'").strip():
+        if not checked_text(values["speak"], "'speak'").strip():
             raise InputError("there is no text to speak")
         prompt = Prompt(text=values["speak"], task="speak")
     elif "transcribe" in values:
         media = {"audio": [values["transcribe"]]}
-        language = _text(values.get("language", ""), "'language'").strip()
+        language = checked_text(values.get("language", ""), "'language'").strip()
         prompt = Prompt(
             task="transcribe",
             language=language or None,
-            hint=_text(hint, "'prompt'").strip() or None,
+            hint=checked_text(hint, "'prompt'").strip() or None,
             translate=_switch(values, "translate"),
             timestamps=_switch(values, "timestamps"),
         )
@@ -148,12 +148,12 @@ def parse_prompt(given: Any) -> ParsedPrompt:
             raise InputError("with 'messages', media go in the parts, not in 'multi_modal_data'")
         prompt = Prompt(messages=_messages(values["messages"], media))
     elif "prompt" in values:
-        prompt = Prompt(text=_text(values["prompt"], "'prompt'"))
+        prompt = Prompt(text=checked_text(values["prompt"], "'prompt'"))
     else:
         prompt = Prompt(token_ids=_token_ids(values["prompt_token_ids"]))
     if (tools := parse_tools(values)) and prompt.messages is None:
         raise InputError("'tools' go only with 'messages'")
-    salt = _text(values.get("cache_salt", ""), "'cache_salt'")
+    salt = checked_text(values.get("cache_salt", ""), "'cache_salt'")
     prompt = replace(prompt, cache_salt=salt, tools=tools)
     return ParsedPrompt(
         replace(prompt, media=media, processor_kwargs=_mapping(values, "mm_processor_kwargs")),
@@ -183,7 +183,7 @@ def check_item_counts(prompt: Prompt, limits: ItemLimits) -> None:
             )
 
 
-def _text(value: Any, name: str) -> str:
+def checked_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise InputError(f"{name} must be a string, not {type(value).__name__}")
     try:
@@ -223,7 +223,7 @@ def _timeout(value: Any) -> float | None:
 def _voice(value: Any) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
-    voice = _text(os.fspath(value) if isinstance(value, os.PathLike) else value, "'voice'")
+    voice = checked_text(os.fspath(value) if isinstance(value, os.PathLike) else value, "'voice'")
     # A stage's process may have another working directory.
     return str(Path(voice).absolute()) if os.path.isfile(voice) else voice  # noqa: PTH113
 
@@ -280,7 +280,7 @@ def _messages(given: Any, media: dict[str, list[Any]]) -> list[dict[str, Any]]:
 def _beside_content(role: str, message: Mapping[str, Any]) -> dict[str, Any]:
     """A speaker's `name` is left out, as no chat template here reads it."""
     keys = {"assistant": ("reasoning_content",), "tool": ("tool_call_id", "name")}.get(role, ())
-    found: dict[str, Any] = {k: _text(message[k], f"'{k}'") for k in keys if message.get(k)}
+    found: dict[str, Any] = {k: checked_text(message[k], f"'{k}'") for k in keys if message.get(k)}
     if calls := message.get("tool_calls"):
         if role != "assistant":
             raise InputError("only an assistant's message may have 'tool_calls'")
@@ -298,15 +298,15 @@ def _part(part: Any, media: dict[str, list[Any]]) -> dict[str, str]:
     if value is None:
         raise InputError(f"a part of type '{part_type}' needs the key '{part_type}'")
     if part_type in ("text", "refusal"):
-        return {"type": "text", "text": _text(value, f"'{part_type}'")}
+        return {"type": "text", "text": checked_text(value, f"'{part_type}'")}
     kind = part_type.removesuffix("_url").removeprefix("input_")
     options = _detail(part, value) if kind == "image" else {}
     if part_type == "input_audio":
         data = value.get("data") if isinstance(value, Mapping) else None
-        value = decode_base64(_text(data, "'input_audio.data'"))
+        value = decode_base64(checked_text(data, "'input_audio.data'"))
     elif part_type.endswith("_url"):
         url = value.get("url") if isinstance(value, Mapping) else value
-        value = _text(url, f"'{part_type}.url'")
+        value = checked_text(url, f"'{part_type}.url'")
     media.setdefault(kind, []).append(value)
     return {"type": kind, **options}
 

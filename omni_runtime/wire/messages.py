@@ -120,6 +120,7 @@ class Failure:
     attempt_id: int
     message: str
     bad_input: bool
+    too_long: bool = False
 
 
 @dataclass(frozen=True)

@@ -262,7 +262,8 @@ class StageLoop:
         is_bad_input = isinstance(error, InputError)
         message = str(error) if is_bad_input else self._logged(error, [attempt])
         if self.fatal_error is None:  # Else the request is replayed, in the next process.
-            self._outbox.put(CALLER, Failure(attempt.id, message, is_bad_input))
+            is_too_long = isinstance(error, InputError) and error.is_too_long
+            self._outbox.put(CALLER, Failure(attempt.id, message, is_bad_input, is_too_long))
         self._drop(attempt)
 
     def _crash(self, error: BaseException) -> None:

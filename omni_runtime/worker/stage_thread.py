@@ -87,6 +87,7 @@ class StageThread:
         self._stage = stage = build()
         self._facts = {"voices": stage.voices(), "transcript_limits": stage.transcript_limits()}
         self._facts["can_think"] = stage.can_think()
+        self._facts["context_tokens"] = stage.context_tokens()
         self._loop = StageLoop(
             self._name,
             stage,

@@ -103,7 +103,7 @@ class QwenOmniTalker(EngineStage[_Speech]):
                 raise InputError(
                     f"the prompt takes {length} tokens, which leaves no room for speech in the "
                     f"talker's context of {self._engine.max_model_len}; ask for text alone"
-                )
+                ).as_too_long()
         rows = list(self._projected(chunk.tensors["reply"])) if "reply" in chunk.tensors else []
         if rows and speech.sequence is None:
             speech.sequence = self._start(speech, rows.pop(0))

@@ -50,7 +50,7 @@ class Layout:
             raise InputError(
                 f"the prompt has {len(verbatim.text or ''):,} characters, far too many for a "
                 f"context of {self._context} tokens"
-            )
+            ).as_too_long()
         if any(len(looks) > 1 for looks in self._choices):
             attempts = [closest_that_fit(self._choices, self._room_for_images(verbatim))]
             if verbatim.token_ids is not None:  # They may be expanded for other looks than those.
@@ -89,7 +89,7 @@ class Layout:
                     raise InputError(
                         f"up to {kind} {index}, the media take {num_rows} tokens, which leaves no "
                         f"room in a context of {self._context}"
-                    )
+                    ).as_too_long()
         return items
 
     def _item(self, kind: str, given: Keyed, options: dict[str, Any]) -> MediaItem:

@@ -96,6 +96,9 @@ class Thinker(EngineStage[Reply]):
         while self.has_work():
             self.step()
 
+    def context_tokens(self) -> int:
+        return self._engine.max_model_len
+
     def transcript_limits(self) -> TranscriptLimits | None:
         if "audio" in self._family.markers:
             return None
