@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..media import Audio
 from ..stage import Mark
 
 
@@ -15,7 +14,7 @@ class Part:
     kind: Literal["text", "image", "audio"]
     text: str | None = None
     """Of audio, its words: None until they are known."""
-    media: bytes | Audio | Any = None
+    media: Any = None
     """An image as `Call.checked_image` gives it, or `Audio`. None once it has been let go."""
     detail: str | None = None
 

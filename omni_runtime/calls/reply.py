@@ -111,7 +111,7 @@ class Reply:
 
     def _call_tools(self) -> None:
         for call in join_calls(self._calls):
-            made = {"call_id": call.id, "name": call.name}
+            made: dict[str, Any] = {"call_id": call.id, "name": call.name}
             item_id = self._ports.new_id("item")
             self._add(Item(item_id, "tool_call", "assistant", text=call.arguments, **made))
             self.emit("tool_call", arguments=call.arguments, item_id=item_id, **made)
