@@ -70,7 +70,10 @@ class Engine:
                 f"its {len(sequence.cross_states)} image(s) take {sequence.num_cross_rows} rows of "
                 f"cross-attention, and there is memory for {self.scheduler.max_cross_rows}"
             )
+        if sequence.grammar:
+            sequence.grammar.also_end_with(sequence.stop_token_ids | sequence.closing_token_ids)
         self.scheduler.add(sequence)
+        _begin_mask(sequence)
 
     def extend(
         self,
@@ -123,4 +126,12 @@ class Engine:
             return []
         for sequence, results in collected.items():
             results[-1].finish_reason = self.scheduler.record(sequence, results[-1].token_id)
+            if results[-1].finish_reason is None:
+                _begin_mask(sequence)
         return [result for results in collected.values() for result in results]
+
+
+def _begin_mask(sequence: Sequence) -> None:
+    """It is then ready by the time that the model has computed the logits."""
+    if sequence.grammar:
+        sequence.grammar.follow(sequence.sampled_ids)

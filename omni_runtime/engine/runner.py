@@ -69,7 +69,7 @@ class ModelRunner:
         return [step.batch for step in steps]
 
     def launch(self, batch: Batch[Sequence]) -> None:
-        """On a GPU it returns without waiting. It changes no sequence."""
+        """On a GPU it returns without waiting for the device."""
         token_ids = [token for piece in batch.slices.values() for token in piece.token_ids or [0]]
         tokens = upload(token_ids, self.decoder.device)
         if self._launched:
@@ -98,6 +98,7 @@ class ModelRunner:
     def _sample(self, step: _Step) -> Readback:
         """Start the step's draws and its copies to the host, unless they are under way."""
         if step.readback is None:
+            _take_back_late(step.batch)
             readback, rows = Readback(self.decoder.device), {}
             for sequence, piece, shift in step.batch.placed():
                 if piece in sequence.in_flight:
@@ -141,12 +142,21 @@ class ModelRunner:
         readback.then(fill)
 
 
+def _take_back_late(batch: Batch[Sequence]) -> None:
+    """A sequence whose mask is slow does not draw. Its slice is scheduled again."""
+    for sequence, piece in batch.slices.items():
+        if sequence.grammar and piece.draws and piece in sequence.in_flight:
+            holds_up_others = len(batch.slices) > 1
+            if not sequence.grammar.is_ready(sequence.sampled_ids, holds_up_others):
+                sequence.in_flight.clear()
+
+
 def _pass_on_draws(before: _Step, batch: Batch[Sequence], tokens: torch.Tensor) -> None:
     """Put the tokens that the host has not seen yet into `tokens`, without leaving the device."""
     places = {
         piece.start + shift: before.drawn[sequence]
         for sequence, piece, shift in batch.placed()
-        if not piece.token_ids
+        if not piece.token_ids and piece in sequence.in_flight
     }
     if places and before.tokens is not None:
         rows, sources = upload([list(places), list(places.values())], tokens.device)

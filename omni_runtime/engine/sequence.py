@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 
+from .sampling.grammar import Grammar
 from .sampling.loop_penalty import LoopPenalty
 from .sampling.loops import LoopWatch
 from .token_sequence import TokenSequence
@@ -41,6 +42,13 @@ class Sequence(TokenSequence):
     """They do not stop the reply, but lead to its end, so `min_tokens` bans them too."""
     loop_watch: LoopWatch | None = None
     loop_penalty: LoopPenalty | None = None
+    grammar: Grammar | None = None
+
+    @property
+    def stop_token_ids(self) -> frozenset[int]:
+        """Nothing can follow a grammar's end, so there `ignore_eos` only puts the end off."""
+        own = super().stop_token_ids
+        return own | self.eos_token_ids if self.grammar else own
 
     @property
     def num_ready(self) -> int:

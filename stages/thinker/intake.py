@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from omni_runtime.engine.engine import Engine
+from omni_runtime.engine.sampling.grammar import Grammar, Grammars
 from omni_runtime.engine.sampling.loop_penalty import LoopPenalty
 from omni_runtime.engine.sampling.loops import LoopWatch
 from omni_runtime.engine.sequence import Sequence
@@ -14,6 +15,7 @@ from omni_runtime.stage import Chunk, InputError, Prompt, Request, SamplingParam
 
 from ..families.family import Family, ModelInput
 from ..whisper.languages import find_language
+from .answer_form import answer_grammar
 from .layout import Layout
 from .media_cache import MediaCache
 from .prompt_reader import PromptReader
@@ -31,6 +33,8 @@ class Intake:
     ) -> None:
         self._family, self._engine, self._reader, self._cache = family, engine, reader, cache
         self._spell = functools.cache(family.spell)
+        vocab_size = family.decoder.config.vocab_size
+        self._grammars = Grammars(family.tokenizer, vocab_size, family.eos_token_ids)
 
     def take(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
         """A chunk is the whole reply, where that is known without the decoder."""
@@ -45,7 +49,7 @@ class Intake:
             return self._dictation(request, prompt)
         if prompt.task == "check":
             with suppress(MediaMissingError):
-                self._laid_out(request, prompt)
+                self._grammar(request, prompt, self._laid_out(request, prompt)[1].token_ids)
             return Chunk(request.request_id, finish_reason="stop")
         return self._free_reply(request, prompt)
 
@@ -76,6 +80,9 @@ class Intake:
         instruction += f"{_HINT}{prompt.hint}" if prompt.hint else ""
         clip = prompt.media["audio"][0].content  # A speaker may say the same again and again.
         most_said = int(_MOST_TOKENS_A_SECOND * len(clip.samples) / clip.sample_rate)
+        # A deploy file's form is meant for replies.
+        sampling = request.sampling.model_copy(update={"structured_outputs": None})
+        request = replace(request, sampling=sampling)
         return self._free_reply(request, _user_turn(prompt, instruction), most_said)
 
     def _free_reply(self, request: Request, prompt: Prompt, unwatched: int = 0) -> Sequence:
@@ -101,6 +108,7 @@ class Intake:
     def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
         banned = self._banned_phrases(request.sampling.bad_words)
         layout, model_input = self._laid_out(request, prompt)
+        grammar = self._grammar(request, prompt, model_input.token_ids)
         rows = [layout.encode(item) for item, _ in model_input.placed]
         sequence = Sequence(
             request.request_id,
@@ -108,6 +116,7 @@ class Intake:
             list(model_input.token_ids),
             eos_token_ids=self._family.eos_token_ids,
             banned_phrases=banned,
+            grammar=grammar,
             closing_token_ids=self._family.text_end_token_ids,
             forced_ids=deque(request.forced_draws),
             is_replay=bool(request.forced_draws),
@@ -116,6 +125,12 @@ class Intake:
         self._family.attach(sequence, model_input, rows)
         self._engine.scheduler.prepare(sequence)
         return sequence
+
+    def _grammar(self, request: Request, prompt: Prompt, token_ids: list[int]) -> Grammar | None:
+        if (form := request.sampling.structured_outputs) is None:
+            return None
+        lark = answer_grammar(form, self._family, token_ids)
+        return self._grammars.compile(lark, prompt.cache_salt)
 
     def _banned_phrases(self, words: list[str]) -> list[list[int]]:
         """Each word's tokens, at the start of a text and after a space."""

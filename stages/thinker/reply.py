@@ -50,8 +50,10 @@ class Reply:
             chunk.text += self._detokenizer.flush()
         self._characters_shown += len(chunk.text)
         if self._skips_space:
-            chunk.text = chunk.text.lstrip()
-            self._skips_space = not chunk.text
+            is_exact = sequence.sampling.structured_outputs is not None
+            text = chunk.text
+            chunk.text = text.removeprefix(" ") if is_exact else text.lstrip()
+            self._skips_space = not (text if is_exact else chunk.text)
         if self._hand_over is not None:
             hidden, self._hidden = self._hidden, []
             chunk.tensors = self._hand_over.advance(hidden, self._num_shown(), chunk.finish_reason)
@@ -71,6 +73,10 @@ class Reply:
             chunk.text = detokenizer.push(token)
         if detokenizer.stop_string is not None:
             chunk.finish_reason, chunk.stop_reason = "stop", detokenizer.stop_string
+        if chunk.finish_reason == "stop" and (grammar := self._sequence.grammar):
+            written = self._sequence.sampled_ids[: len(self._token_starts) - (not is_text)]
+            if not grammar.is_whole(written, detokenizer.cut_off):
+                chunk.finish_reason = "length"
 
     def _num_shown(self) -> int:
         """The position of the first token that is, or may be, all part of a stop string."""

@@ -21,6 +21,8 @@ class Detokenizer:
         self._num_tokens = 0
         self._held = ""
         self.stop_string: str | None = None
+        self.cut_off = ""
+        """What the tokens spell beyond the place where a stop string ended the text."""
 
     def push(self, token_id: int) -> str:
         """The text that this token makes final. Sets `stop_string` if it completes one."""
@@ -64,7 +66,8 @@ class Detokenizer:
         ]
         if matches:
             end, start, self.stop_string = min(matches)
-            self._held = self._held[: end if self._params.include_stop_str_in_output else start]
+            cut = end if self._params.include_stop_str_in_output else start
+            self._held, self.cut_off = self._held[:cut], self._held[cut:]
         return bool(matches)
 
     def _possible_stop_length(self) -> int:

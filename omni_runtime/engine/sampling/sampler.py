@@ -116,9 +116,12 @@ def _presence(sequence: Sequence) -> ByToken:
 
 
 def forbid(logits: torch.Tensor, sequences: list[Sequence]) -> None:
+    _keep_to_grammars(logits, sequences)
     places, size = [], logits.shape[1]
     for index, sequence in enumerate(sequences):
-        forbidden = _forbidden(sequence)
+        if sequence.grammar:
+            continue
+        forbidden = [*_banned(sequence), *_premature(sequence)]
         if allowance := sequence.sampling.allowed_token_ids:
             # If the bans leave none of the allowed tokens, the allowance wins.
             allowed = upload(list(set(allowance) - set(forbidden) or set(allowance)), logits.device)
@@ -130,15 +133,44 @@ def forbid(logits: torch.Tensor, sequences: list[Sequence]) -> None:
         logits.view(-1).index_fill_(0, upload(places, logits.device), -torch.inf)
 
 
-def _forbidden(sequence: Sequence) -> list[int]:
-    forbidden = [
+def _keep_to_grammars(logits: torch.Tensor, sequences: list[Sequence]) -> None:
+    """An allowance or a ban gives way where the grammar would leave no token."""
+    masks = {
+        index: sequence.grammar.follow(sequence.sampled_ids)
+        .result()
+        .within(sequence.sampling.allowed_token_ids)
+        .without(_banned(sequence))
+        .without(_premature(sequence))
+        for index, sequence in enumerate(sequences)
+        if sequence.grammar
+    }
+    size = logits.shape[1]
+    if logits.is_cpu:
+        for index, mask in masks.items():
+            barred = np.unpackbits(~mask.bits, count=size, bitorder="little").view(bool)
+            np.putmask(logits[index].numpy(), barred, -np.inf)
+    elif masks:  # The bits go up packed.
+        packed = np.full((len(logits), len(masks[min(masks)].bits), 1), 255, np.uint8)
+        packed[list(masks), :, 0] = [mask.bits for mask in masks.values()]
+        weights = upload([1 << bit for bit in range(8)], logits.device, torch.uint8)
+        flags = upload(torch.from_numpy(packed), logits.device) & weights
+        logits.masked_fill_(flags.flatten(1)[:, :size] == 0, -torch.inf)
+
+
+def _banned(sequence: Sequence) -> list[int]:
+    return [
         phrase[-1]
         for phrase in sequence.banned_phrases
         if len(phrase) == 1 or sequence.sampled_ids[1 - len(phrase) :] == phrase[:-1]
     ]
+
+
+def _premature(sequence: Sequence) -> frozenset[int]:
     if sequence.num_sampled < sequence.sampling.min_tokens:
-        forbidden += sequence.stop_token_ids | sequence.closing_token_ids
-    return forbidden
+        return sequence.stop_token_ids | sequence.closing_token_ids
+    if sequence.grammar and sequence.sampling.ignore_eos:
+        return sequence.eos_token_ids
+    return frozenset()
 
 
 def largest(logits: torch.Tensor, count: int) -> torch.Tensor:
