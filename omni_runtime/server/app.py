@@ -16,21 +16,26 @@ from starlette.types import ASGIApp
 
 from ..coordinator.status import all_stages
 from ..errors import EngineDeadError, EngineError, InputError
-from .errors import ApiError, as_api_error
+from .errors import ApiError, as_api_error, unsupported
 from .guard import Guard
 from .routes.chat import chat_completions
+from .routes.completions import completions
 from .routes.endpoint import Endpoint
 from .routes.fields import Fields
+from .routes.responses.route import responses
 from .routes.speech import speech
 from .routes.transcriptions import transcriptions
 from .service import Service
 from .settings import StageId
 from .transport.budget import Share
+from .transport.encoding import JSON
 from .transport.exchange import read_body
 from .transport.request_ids import RequestIds
 
 _HANDLERS: dict[str, Any] = {
     "/v1/chat/completions": chat_completions,
+    "/v1/responses": responses,
+    "/v1/completions": completions,
     "/v1/audio/speech": speech,
     "/v1/audio/transcriptions": transcriptions,
     "/v1/audio/translations": partial(transcriptions, translate=True),
@@ -51,6 +56,13 @@ _PAGE_TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
+_OWN_HEADERS = (
+    "Retry-After",
+    "X-Finish-Reason",
+    "X-Stop-Reason",
+    "X-Ignored-Fields",
+    "X-Request-Id",
+)
 _HEALTH_WAIT_S = 0.8  # Kubernetes gives a probe one second.
 _Stages = Sequence[StageId] | None
 
@@ -62,6 +74,7 @@ def build_app(service: Service, on_loopback: bool) -> ASGIApp:
         endpoint: Any = Endpoint(service, handler)
         app.router.add_route(path, endpoint, ["POST"])
     _add_listings(app, service)
+    _add_stored_responses(app, service)
     _add_operations(app, service)
     _add_playground(app)
     if service.settings.enable_profiler or service.settings.profiler_stages:
@@ -73,9 +86,9 @@ def build_app(service: Service, on_loopback: bool) -> ASGIApp:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Finish-Reason", "X-Stop-Reason", "X-Request-Id"],
+            expose_headers=_OWN_HEADERS,
         )
     return RequestIds(app)
 
@@ -112,6 +125,20 @@ def _add_listings(app: FastAPI, service: Service) -> None:
     async def voices() -> Any:
         service.require_output("audio")
         return {"voices": service.voices or ["default"]}
+
+
+def _add_stored_responses(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/responses/{response_id}")
+    async def retrieve(request: Request, response_id: str) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise unsupported("stream", "a stored response comes whole")
+        body = service.responses.response(request.scope["caller"], response_id)
+        return Response(body, headers={"cache-control": "no-store"}, media_type=JSON)
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete(request: Request, response_id: str) -> Any:
+        service.responses.delete(request.scope["caller"], response_id)
+        return {"id": response_id, "object": "response.deleted", "deleted": True}
 
 
 def _add_operations(app: FastAPI, service: Service) -> None:

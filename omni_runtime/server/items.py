@@ -27,7 +27,7 @@ def chat_messages(items: Iterable[Any], place: str = "input") -> list[dict[str, 
                 last[key] = last[key] + message[key] if key in last else message[key]
         else:
             messages.append(message)
-    return messages
+    return [message for message in messages if message.keys() & {"content", "tool_calls"}]
 
 
 def _continues(last: Mapping[str, Any], message: Mapping[str, Any]) -> bool:

@@ -5,24 +5,27 @@ import hashlib
 import re
 import sys
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import Any, TypeVar
 
 from cachetools import TTLCache
 
 from ..api.async_omni import AsyncOmni
-from ..request.outputs import OmniRequestOutput
 from ..request.prompts import ParsedPrompt
 from ..request.sampling_params import SamplingParams
 from .client_media import ClientMedia
 from .errors import ApiError
+from .fan_out import Run, merged
 from .metrics import Metrics
 from .names import ModelNames, VoiceNames
 from .routes.fields import PromptFields
+from .routes.responses.store import ResponseStore
 from .settings import ServerSettings
-from .transport.budget import Budget, Share
+from .transport.budget import Budget
 from .transport.encoding import off_loop_if_large, to_json
 from .transport.exchange import Exchange
 
@@ -31,7 +34,7 @@ _TRANSCRIPTS_BYTES, _ENTRY_BYTES = 64_000_000, 400
 _NAMES_A_CLIP = re.compile(r"/|(data|https?|file):", re.IGNORECASE)
 
 _Request = TypeVar("_Request", bound=PromptFields)
-Deltas = aclosing[AsyncGenerator[OmniRequestOutput, None]]
+Deltas = aclosing[Run]
 """One request's. Leaving the context early aborts it in every stage."""
 
 
@@ -53,27 +56,46 @@ class Service:
         )
         """The words of recent spoken replies. OpenAI's clients send only a reply's id back."""
         self.budget = Budget(settings)
+        self.responses = ResponseStore(self.budget.limit)
+        self.usual_sampling = omni.default_sampling_params_list[0]
         self.stopped = False
         self._max_requests = config.pipeline.max_requests
         self.in_flight: dict[asyncio.Task[None], Exchange] = {}
+        self._reserved = 0
         self._asking: asyncio.Task[dict[str, Any]] | None = None
         self.metrics = Metrics(self.model_names[0], stages)
 
     def admit(
         self, exchange: Exchange, work: Callable[[], Coroutine[Any, Any, None]]
     ) -> asyncio.Task[None]:
-        taken = len(self.in_flight)
-        if taken >= self._max_requests and not exchange.is_uploading:
-            # Uploads that crawl, or wait for memory, must not keep small requests out.
-            uploading = sum(other.is_uploading for other in self.in_flight.values())
-            taken -= min(uploading, self._max_requests)
-        if taken >= self._max_requests:
-            problem = f"the server is at its limit of {self._max_requests} requests (max_requests)"
-            raise ApiError(f"{problem}; try again shortly", status=429, code="too_many_requests")
+        self._require_places(exchange, 1)
         task = asyncio.create_task(work())
         self.in_flight[task] = exchange
         task.add_done_callback(self.in_flight.pop)
         return task
+
+    def reserve(self, exchange: Exchange, num_replies: int) -> None:
+        """In an admitted request's task: each of its replies takes a place, until that ends."""
+        if num_replies > self._max_requests:
+            problem = f"a request may have {self._max_requests} replies here (max_requests)"
+            raise ApiError(problem, "n")
+        if (more := num_replies - 1) and (task := asyncio.current_task()):
+            self._require_places(exchange, more)
+            self._reserved += more
+            task.add_done_callback(partial(self._unreserve, more))
+
+    def _unreserve(self, count: int, _: object) -> None:
+        self._reserved -= count
+
+    def _require_places(self, exchange: Exchange, count: int) -> None:
+        taken = len(self.in_flight) + self._reserved + count
+        if taken > self._max_requests and not exchange.is_uploading:
+            # Uploads that crawl, or wait for memory, must not keep small requests out.
+            uploading = sum(other.is_uploading for other in self.in_flight.values())
+            taken -= min(uploading, self._max_requests)
+        if taken > self._max_requests:
+            problem = f"the server is at its limit of {self._max_requests} requests (max_requests)"
+            raise ApiError(f"{problem}; try again shortly", status=429, code="too_many_requests")
 
     def stop(self) -> None:
         """End the requests that are still under way, each with an error."""
@@ -84,6 +106,7 @@ class Service:
     async def read_request(self, exchange: Exchange, form: type[_Request]) -> _Request:
         request = await off_loop_if_large(exchange.share.size, form.from_body, exchange.take_body())
         request.model = self.resolve_model(request.model)
+        exchange.unheeded = request.unheeded
         return request
 
     def resolve_model(self, name: str | None) -> str:
@@ -144,19 +167,39 @@ class Service:
     def generate(
         self, exchange: Exchange, prompt: ParsedPrompt, sampling: list[SamplingParams], kind: str
     ) -> Deltas:
-        """Keep no other reference to the prompt: its media count as freed at the first delta."""
-        given: Any = prompt
-        request_id = f"{kind}-{exchange.id}"
-        deltas = self.omni.generate(given, None, request_id, sampling_params_list=sampling)
-        return aclosing(self._watched(deltas, exchange.share))
+        return self.generate_choices(exchange, [prompt], [sampling], kind)
 
-    async def _watched(
-        self, deltas: AsyncGenerator[OmniRequestOutput, None], share: Share
-    ) -> AsyncGenerator[OmniRequestOutput, None]:
+    def generate_choices(
+        self,
+        exchange: Exchange,
+        prompts: list[ParsedPrompt],
+        samplings: list[list[SamplingParams]],
+        kind: str,
+    ) -> Deltas:
+        """A reply to each prompt with each sampling, which a delta's `index` counts.
+
+        Keep no other reference to the prompts: their media count as freed once all have begun.
+        """
+        pairs: list[tuple[Any, list[SamplingParams]]] = list(product(prompts, samplings))
+        not_begun = set(range(len(pairs)))
+
+        def on_delta(index: int) -> None:
+            not_begun.discard(index)
+            if not not_begun:
+                exchange.share.release()
+
+        runs = []
+        for index, (prompt, sampling) in enumerate(pairs):
+            request_id = f"{kind}-{exchange.id}" + (f"-{index}" if index else "")
+            deltas = self.omni.generate(prompt, None, request_id, sampling_params_list=sampling)
+            runs.append(self._watched(deltas, partial(on_delta, index)))
+        return aclosing(runs[0] if len(runs) == 1 else merged(runs, len(samplings)))
+
+    async def _watched(self, deltas: Run, on_delta: Callable[[], None]) -> Run:
         finals = []
         async with aclosing(deltas):
             async for delta in deltas:
-                share.release()
+                on_delta()
                 if delta.finished:
                     finals.append(delta)
                 yield delta

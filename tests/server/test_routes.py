@@ -278,7 +278,7 @@ def test_a_route_that_the_pipeline_cannot_serve_says_so():
         ({"speed": 0}, "speed", "0.25"),
         ({"seed": 2**70}, None, "seed"),
         ({"response_format": "ogg"}, "response_format", "'opus'"),
-        ({"instructions": "Shout."}, "instructions", "not supported"),
+        ({"sample_rate": 8000}, "sample_rate", "not supported"),
         ({"formt": "wav"}, "formt", "unknown key"),
         ({"k" * 999: 1}, "k" * 200, "unknown key"),
     ],
@@ -294,7 +294,7 @@ def test_a_bad_speech_request(server, fields, param, problem):
     [
         ({"messages": []}, "at least 1"),
         ({"temperature": -1}, "temperature"),
-        ({"n": 2}, "leave it out, or give 1"),
+        ({"function_call": {"name": "f"}}, 'leave it out, or give "none"'),
         ({"top_logprobs": 2}, "needs 'logprobs'"),
         ({"stop": ["a"] * 4097}, "4,096 characters"),
         ({"bad_words": ["a" * 4097]}, "4,096 characters"),

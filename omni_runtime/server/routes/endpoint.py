@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from ..errors import ApiError, as_api_error
 from ..service import Service
 from ..transport.budget import Share
-from ..transport.encoding import EVENT_STREAM, event
+from ..transport.encoding import EVENT_STREAM
 from ..transport.exchange import CLIENT_LEFT, Exchange, read_body
 
 
@@ -29,7 +29,7 @@ class Endpoint:
             if exchange.media_type is None:
                 await error.response()(scope, receive, send)
             elif exchange.media_type == EVENT_STREAM and not exchange.ended:
-                await exchange.end(event(exchange.error_event | error.body()))
+                await exchange.end(exchange.error_events(error))
         self._service.metrics.count_response(scope["path"], status)
 
     async def _outcome(self, exchange: Exchange, receive: Receive) -> ApiError | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 
 from ...errors import InputError, first_problem, suggest
 from ...request.sampling_params import SamplingParams
@@ -26,25 +26,37 @@ class Fields(BaseModel, extra="forbid", allow_inf_nan=False):
 
     ignored: ClassVar[frozenset[str]] = frozenset()
     """They would not change the result."""
+    hints: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """They would change only its style. With a value other than these, they are `unheeded`."""
     lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    """They would, so each passes only with one of these values, which ask for nothing."""
+    """Without them it would be wrong, so each passes only with a value that asks for nothing."""
+    _unheeded: list[str] = PrivateAttr(default_factory=list)
+
+    @property
+    def unheeded(self) -> list[str]:
+        """The client is told of these."""
+        return self._unheeded
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
-        values = {}
+        values, unheeded = {}, []
         for key, value in given.items():
             if value is None or key in cls.ignored:
                 continue
-            if key not in cls.lacking:
+            if key in cls.hints:
+                unheeded += [] if value in cls.hints[key] else [key]
+            elif key not in cls.lacking:
                 values[key] = value
             elif value not in (neutral := cls.lacking[key]):
                 other = f", or give {pydantic_core.to_json(neutral[0]).decode()}" if neutral else ""
                 raise unsupported(key, f"leave it out{other}")
         try:
-            return cls.model_validate(values)
+            request = cls.model_validate(values)
         except ValidationError as error:
             param, problem = first_problem(error, cls)
             raise ApiError(problem, param) from None
+        request.unheeded.extend(unheeded)
+        return request
 
     @classmethod
     def from_body(cls, body: bytes) -> Self:
@@ -111,7 +123,12 @@ def sampling_params(values: Mapping[str, Any]) -> SamplingParams:
     for key in values.keys() - SamplingParams.model_fields.keys():
         hint = suggest(key[:100], SamplingParams.model_fields)
         raise InputError(f"sampling parameters: unknown key '{key}'; {hint}")
-    params = SamplingParams(**{key: value for key, value in values.items() if value is not None})
+    given = {key: value for key, value in values.items() if value is not None}
+    if given.get("top_p") == 0:  # For OpenAI, it leaves only the likeliest token.
+        given |= {"top_p": 1, "temperature": 0}
+    if isinstance(stop := given.get("stop"), str | list):
+        given["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
+    params = SamplingParams(**given)
     if params.prompt_logprobs is not None:
         raise unsupported("prompt_logprobs")
     check_small("extra_args", params.extra_args)

@@ -26,7 +26,8 @@ _Pieces = AsyncIterator[tuple[np.ndarray, OmniRequestOutput]]
 
 class SpeechRequest(PromptFields):
     ignored: ClassVar = frozenset({"ref_text"})
-    lacking: ClassVar = {"instructions": ("",), "sample_rate": (SAMPLE_RATE,), "max_new_tokens": ()}
+    hints: ClassVar = {"instructions": ("",)}
+    lacking: ClassVar = {"sample_rate": (SAMPLE_RATE,), "max_new_tokens": ()}
 
     input: str
     voice: Voice | None = None
@@ -95,7 +96,7 @@ async def _send_bytes(pieces: _Pieces, audio_format: str, exchange: Exchange) ->
 
 
 async def _send_events(pieces: _Pieces, audio_format: str, exchange: Exchange) -> None:
-    exchange.error_event = {"type": "speech.audio.error"}
+    exchange.error_events = lambda error: event({"type": "speech.audio.error"} | error.body())
     stream, head = AudioStream(audio_format), {"type": "speech.audio.delta"}
     async for samples, delta in pieces:
         data = await stream.encode_base64(samples, delta.finished)

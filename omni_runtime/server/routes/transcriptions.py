@@ -19,27 +19,37 @@ from ..transport.exchange import Exchange
 from .endings import ending, ending_headers
 from .fields import PromptFields, sampling_params
 
-_MAX_FIELDS, _MAX_FIELD_BYTES = 32, 2**16
+_MAX_FIELDS, _MAX_FIELD_BYTES = 256, 2**16
 _SLICE_BYTES = 2**18
 _TIMED_BYTES_A_LETTER = 25
 _LEVELS = "timestamp_granularities"
+_LISTS = (_LEVELS, "languages", "keywords")
 _TEXT_TYPES = {"text": "text/plain", "srt": "application/x-subrip", "vtt": "text/vtt"}
 
 
 class TranscriptionRequest(PromptFields):
-    lacking: ClassVar = {
-        "chunking_strategy": ("auto",),
-        **dict.fromkeys(("include", "keywords", "languages"), ()),
-        **dict.fromkeys(("known_speaker_names", "known_speaker_references"), ()),
-    }
+    hints: ClassVar = {"chunking_strategy": ("auto",), "include": ()}
+    lacking: ClassVar = {"known_speaker_names": (), "known_speaker_references": ()}
 
     file: bytes
     language: str | None = None
+    languages: list[str] = Field(default=[])
     prompt: str | None = None
+    keywords: list[str] = Field(default=[])
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: tuple[Literal["segment", "word"], ...] = ("segment",)
     stream: bool = False
     temperature: float = Field(default=0, ge=0)
+
+    def about_the_clip(self) -> dict[str, Any]:
+        """The prompt's keys. Of several languages that it may hold, the right one is detected."""
+        language, listed = self.language, set(self.languages)
+        if listed and not language:
+            language = self.languages[0] if len(listed) == 1 else "auto"
+        if listed - {language}:
+            self.unheeded.append("languages")
+        hint = " ".join(filter(None, [self.prompt, ", ".join(self.keywords)]))
+        return {"language": language, "prompt": hint}
 
 
 async def transcriptions(service: Service, exchange: Exchange, translate: bool = False) -> None:
@@ -47,8 +57,9 @@ async def transcriptions(service: Service, exchange: Exchange, translate: bool =
     service.require_task("transcribe")
     request = await _read_request(exchange)
     service.resolve_model(request.model)
+    exchange.unheeded = request.unheeded
     reply = _Reply(request.response_format, request.timestamp_granularities, translate)
-    given = request.prompt_keys() | request.model_dump(include={"language", "prompt"})
+    given = request.prompt_keys() | request.about_the_clip()
     given |= {"transcribe": request.file, "translate": translate}
     given["timestamps"] = request.response_format not in ("json", "text")
     prompt = await service.guarded_prompt(exchange, given)
@@ -155,4 +166,5 @@ async def _read_form(exchange: Exchange) -> dict[str, Any]:
         if value != ""
     ]
     await form.close()
-    return dict(items) | {_LEVELS: [value for key, value in items if key == _LEVELS] or None}
+    lists = {name: [value for key, value in items if key == name] or None for name in _LISTS}
+    return dict(items) | lists

@@ -17,8 +17,8 @@ _SLICE_BYTES = 3 * 2**17
 _Result = TypeVar("_Result")
 
 
-def to_json(value: Any) -> bytes:
-    return pydantic_core.to_json(value, inf_nan_mode="null")
+def to_json(value: Any, fallback: Callable[[Any], Any] | None = None) -> bytes:
+    return pydantic_core.to_json(value, inf_nan_mode="null", fallback=fallback)
 
 
 class LongJson:
@@ -36,8 +36,7 @@ def json_pieces(value: Any) -> Iterator[bytes]:
         long_values.append(long)
         return mark
 
-    text = pydantic_core.to_json(value, inf_nan_mode="null", fallback=set_aside)
-    *heads, tail = text.split(to_json(mark))
+    *heads, tail = to_json(value, set_aside).split(to_json(mark))
     for head, long in zip(heads, long_values, strict=True):
         yield head
         for run in long.runs:
@@ -47,6 +46,12 @@ def json_pieces(value: Any) -> Iterator[bytes]:
 
 def event(value: Any) -> bytes:
     return b"data: %b\n\n" % to_json(value)
+
+
+def named_event(name: str, value: Any) -> Iterator[bytes]:
+    yield b"event: %b\ndata: " % name.encode()
+    yield from json_pieces(value)
+    yield b"\n\n"
 
 
 def to_base64(data: bytes) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import partial
 
@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..errors import ApiError
 from .budget import FREE_BYTES, Share
-from .encoding import EVENT_STREAM, JSON
+from .encoding import EVENT_STREAM, JSON, event
 from .spool import Spool
 
 CLIENT_LEFT = 499
@@ -31,8 +31,10 @@ class Exchange:
         self.media_type: str | None = None
         """Set once the answer has begun."""
         self.ended = False
-        self.error_event: dict[str, str] = {}
-        """What an error has besides, in a stream of events."""
+        self.error_events: Callable[[ApiError], bytes] = lambda error: event(error.body())
+        """How a stream of events tells of an error."""
+        self.unheeded: list[str] = []
+        """The request's hints that have no effect, by our own names for them."""
 
     @property
     def is_uploading(self) -> bool:
@@ -72,6 +74,8 @@ class Exchange:
         self.ended = True
 
     async def _start(self, media_type: str, more: Mapping[str, str]) -> None:
+        if self.unheeded:
+            more = {**more, "x-ignored-fields": ", ".join(self.unheeded)}
         headers = Headers({"content-type": media_type, "cache-control": "no-store", **more})
         await self._send({"type": "http.response.start", "status": 200, "headers": headers.raw})
         self.media_type = media_type

@@ -3,9 +3,11 @@
 import io
 from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
+from typing import Any
 from weakref import WeakSet
 
 from ..errors import ApiError
+from .encoding import to_json
 
 _IN_MEMORY_BYTES = 2**18
 _PIECE_BYTES = 3 * 2**16  # Whole samples, and base64 without padding.
@@ -52,3 +54,18 @@ class Spool:
     def close(self) -> None:
         _large.discard(self)
         self.file.close()
+
+
+class SpooledList(Spool):
+    """Iterating it gives the pieces of a JSON list, as often as is needed."""
+
+    def extend(self, values: list[Any]) -> None:
+        if values:
+            self.append((b"," if self else b"") + to_json(values)[1:-1])
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield b"["
+        for start in range(self._start, self._end, _PIECE_BYTES):
+            self.file.seek(start)
+            yield self.file.read(_PIECE_BYTES)
+        yield b"]"
