@@ -20,6 +20,8 @@ class SpokenToken:
     token_id: int
     hidden: torch.Tensor
     pause: int
+    characters: int = 0
+    """Of the reply's text, up to this token's end."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-import numpy as np
 from cachetools import LRUCache
 
 from omni_runtime.hub import Repository
@@ -39,14 +38,14 @@ class PiperSettings(StageSettings):
     """Others on offer. They are fetched at the start, and each language's first is loaded."""
 
 
-_Half = TypeVar("_Half")
+_Half, _Result = TypeVar("_Half"), TypeVar("_Result")
 
 
 @dataclass(kw_only=True)
-class Speech(Generic[_Half]):
+class Speech(Generic[_Half, _Result]):
     """One request's place in the queue."""
 
-    jobs: deque[tuple[_Half, Callable[[], np.ndarray]]] = field(default_factory=deque)
+    jobs: deque[tuple[_Half, Callable[[], _Result]]] = field(default_factory=deque)
     """Each with its voice, which can change while the reply's language is in doubt."""
     finish_reason: str | None = None
     """Set once the input has ended."""
@@ -57,7 +56,7 @@ class Speech(Generic[_Half]):
 _Speech = TypeVar("_Speech", bound=Speech)
 
 
-class PiperStage(Stage, Generic[_Half, _Speech]):
+class PiperStage(Stage, Generic[_Half, _Result, _Speech]):
     def __init__(self, settings: PiperSettings, context: StageContext) -> None:
         super().__init__(settings, context)
         self.speeches: dict[str, _Speech] = {}
@@ -87,14 +86,15 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
         """This stage's part of a voice."""
 
     @abstractmethod
-    def to_chunk(self, request_id: str, half: _Half, result: np.ndarray) -> tuple[Chunk, float]:
+    def to_chunk(self, request_id: str, half: _Half, result: _Result) -> tuple[Chunk, float]:
         """A job's result as a chunk, and its length in seconds. Called in the jobs' order."""
+
+    @abstractmethod
+    def last_chunk(self, request_id: str, speech: _Speech) -> Chunk:
+        """It follows the last job's."""
 
     def check_voice(self, files: VoiceFiles) -> None:
         """Quick checks of a voice on offer, which is loaded only when it is first asked for."""
-
-    def last_chunk(self, request_id: str, speech: _Speech) -> Chunk:
-        return Chunk(request_id, finish_reason=speech.finish_reason)
 
     def voices(self) -> list[str]:
         return list(self._offered)
@@ -144,7 +144,7 @@ class PiperStage(Stage, Generic[_Half, _Speech]):
                 self.drop(request_id)
         return chunks
 
-    def _take_jobs(self, count: int) -> list[tuple[str, _Half, Callable[[], np.ndarray]]]:
+    def _take_jobs(self, count: int) -> list[tuple[str, _Half, Callable[[], _Result]]]:
         free = [entry for entry in self.speeches.items() if not entry[1].held]
         by_urgency = sorted(free, key=lambda entry: entry[1].playback.rank)
         candidates = [

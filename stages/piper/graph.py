@@ -62,7 +62,10 @@ class VoiceGraph:
             graph.initializer.append(numpy_helper.from_array(speaker, "sid"))
 
     def talker(self) -> onnx.ModelProto:
-        """Phoneme ids to latent frames. `duration_noise` and `latent_noise` are new inputs."""
+        """Phoneme ids to latent frames, and to each id's number of them if the graph shows it.
+
+        `duration_noise` and `latent_noise` are new inputs.
+        """
         inputs = [value.name for value in self._model.graph.input if value.name != "sid"]
         model = onnx.utils.Extractor(self._model).extract_model(inputs, [self._latent])
         writer, noises = GraphWriter(model.graph), iter(_NOISES)
@@ -72,6 +75,9 @@ class VoiceGraph:
             else:
                 writer.nodes.append(node)
         writer.finish()
+        # Durations are the one thing that is rounded up.
+        if len(rounded := [node for node in model.graph.node if node.op_type == "Ceil"]) == 1:
+            model.graph.output.append(_floats(rounded[0].output[0], [None, None, None]))
         return model
 
     def vocoder(self) -> onnx.ModelProto:

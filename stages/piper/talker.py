@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -13,14 +14,16 @@ from omni_runtime.stage import Chunk, Request, StageContext, derive_seed
 
 from ..speech.language import ENOUGH_CHARACTERS, LanguageGuesser
 from ..speech.reading import words_to_say
-from ..speech.segmenter import Segmenter
+from ..speech.segmenter import Piece, Segmenter
 from .base import REPLAY_OVERLAP_S, PiperSettings, PiperStage, Speech
 from .graph import VoiceGraph, open_session
 from .phonemes import open_phonemiser
 from .voices import VoiceFiles
+from .word_ends import word_ends
 
 # A phoneme id lasts two or three frames, so the noise seldom has to wrap round.
 _NOISE_FRAMES_PER_ID = 4
+_CACHED_WORDS = 4096
 
 
 class TalkerSettings(PiperSettings):
@@ -28,6 +31,13 @@ class TalkerSettings(PiperSettings):
     speed: float = Field(default=1.0, ge=0.25, le=4)
     noise_scale: float | None = Field(default=None, ge=0, le=2)
     noise_w_scale: float | None = Field(default=None, ge=0, le=2)
+
+
+class Frames(NamedTuple):
+    latent: np.ndarray
+    """`[channels, frames]`."""
+    marks: list[tuple[int, int]]
+    """By this frame of the piece, so many characters of the reply have been said."""
 
 
 class TalkerHalf:
@@ -44,21 +54,21 @@ class TalkerHalf:
             config.noise_w_scale if settings.noise_w_scale is None else settings.noise_w_scale,
         ]
         self._scales = np.array(scales, np.float32)
-        self.latent_frames("Hello, 1.", seed=0)  # Loads the phonemiser's tables and our patterns.
+        self._word_phonemes = lru_cache(_CACHED_WORDS)(self._phonemes)
+        self.frames(Piece("Hello, 1.", [6, 9]), seed=0)  # Loads the phonemiser's and our tables.
 
-    def phoneme_ids(self, text: str) -> list[int]:
+    def _phonemes(self, text: str) -> list[str]:
         words = words_to_say(text, self.language)
         sentences = self._phonemiser.phonemize(words) if words else []
-        phonemes = [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]
-        return self._phonemiser.phonemes_to_ids(phonemes) if phonemes else []
+        return [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]
 
-    def blank_frames(self, count: int) -> np.ndarray:
-        return np.zeros((self._channels, count), np.float32)
+    def blank_frames(self, count: int) -> Frames:
+        return Frames(np.zeros((self._channels, count), np.float32), [])
 
-    def latent_frames(self, text: str, seed: int) -> np.ndarray:
-        """`[channels, frames]`."""
-        if not (ids := self.phoneme_ids(text)):
+    def frames(self, piece: Piece, seed: int) -> Frames:
+        if not (phonemes := self._phonemes(piece.text)):
             return self.blank_frames(0)
+        ids = self._phonemiser.phonemes_to_ids(phonemes)
         normal = partial(np.random.default_rng(seed).standard_normal, dtype=np.float32)
         inputs = {
             "input": np.array([ids], np.int64),
@@ -67,11 +77,29 @@ class TalkerHalf:
             "duration_noise": normal((1, 2, len(ids))),
             "latent_noise": normal((1, self._channels, _NOISE_FRAMES_PER_ID * len(ids))),
         }
-        return self._session.run(None, inputs)[0][0]
+        (latent,), *durations = self._session.run(None, inputs)
+        length = latent.shape[1]
+        starts = np.linspace(0, length, len(ids) + 1)
+        if durations:
+            starts[1:] = np.cumsum(durations[0])
+        frames = starts[self._ids_by_word_end(piece.text, phonemes)].astype(int).tolist()
+        marks = zip(frames, piece.word_ends, strict=False)
+        return Frames(latent, [*marks, (length, piece.word_ends[-1])])
+
+    def _ids_by_word_end(self, text: str, phonemes: list[str]) -> list[int]:
+        """Empty for the phonemisers that run a model, and whose scripts mostly have no spaces."""
+        config = self._phonemiser.config
+        if config.phoneme_type not in ("espeak", "text"):
+            return []
+        ids = config.phoneme_id_map
+        # A blank follows the opening sign and each phoneme that the voice knows.
+        counts = [len(ids[p]) + len(ids["_"]) if p in ids else 0 for p in ("^", *phonemes)]
+        ends = word_ends(list(map(self._word_phonemes, text.split(" "))), phonemes)
+        return np.cumsum(counts)[ends].tolist()
 
 
 @dataclass
-class _Text(Speech[TalkerHalf]):
+class _Text(Speech[TalkerHalf, Frames]):
     half: TalkerHalf
     segmenter: Segmenter
     seed: int | None
@@ -83,9 +111,10 @@ class _Text(Speech[TalkerHalf]):
     num_pieces: int = 0
 
 
-class PiperTalker(PiperStage[TalkerHalf, _Text]):
+class PiperTalker(PiperStage[TalkerHalf, Frames, _Text]):
     """Sends one chunk per piece of text, with its frames as the tensor `latent`.
 
+    Each row of the tensor `marks` is one of its frames and the characters said by then.
     Where it chose a voice by language, the tensor `voice` has that voice's name in UTF-8.
     Its draws are the pieces' lengths in frames.
     """
@@ -119,7 +148,7 @@ class PiperTalker(PiperStage[TalkerHalf, _Text]):
         speech = self.speeches[chunk.request_id]
         for piece in speech.segmenter.feed(chunk.text, chunk.last):
             if speech.opening is not None and len(speech.opening) < ENOUGH_CHARACTERS:
-                speech.opening += f"{piece} "
+                speech.opening += f"{piece.text} "
                 language = self._guesser.guess(speech.opening)
                 speech.half = self.half_of(self.voice_by_language[language])
             speech.jobs.append((speech.half, self._job(speech, piece)))
@@ -127,20 +156,23 @@ class PiperTalker(PiperStage[TalkerHalf, _Text]):
         if chunk.last:
             speech.finish_reason = "stop"
 
-    def _job(self, speech: _Text, piece: str) -> Callable[[], np.ndarray]:
+    def _job(self, speech: _Text, piece: Piece) -> Callable[[], Frames]:
         half = speech.half
         if speech.forced_lengths:
             length = speech.forced_lengths.popleft()
             speech.unneeded_s -= length * half.frame_seconds
             if speech.unneeded_s >= half.frame_seconds:
                 return partial(half.blank_frames, length)
-        return partial(half.latent_frames, piece, derive_seed(speech.seed, speech.num_pieces))
+        return partial(half.frames, piece, derive_seed(speech.seed, speech.num_pieces))
 
-    def to_chunk(
-        self, request_id: str, half: TalkerHalf, result: np.ndarray
-    ) -> tuple[Chunk, float]:
-        tensors, length = {"latent": result}, result.shape[1]
+    def to_chunk(self, request_id: str, half: TalkerHalf, result: Frames) -> tuple[Chunk, float]:
+        tensors = {"latent": result.latent, "marks": np.array(result.marks, np.int64)}
+        length = result.latent.shape[1]
         if self.speeches[request_id].opening is not None:
             name = self.voice_by_language[half.language]
             tensors["voice"] = np.frombuffer(name.encode(), np.uint8)
         return Chunk(request_id, tensors=tensors, draws=[length]), length * half.frame_seconds
+
+    def last_chunk(self, request_id: str, speech: _Text) -> Chunk:
+        marks = np.array([[0, speech.segmenter.num_read]])
+        return Chunk(request_id, tensors={"marks": marks}, finish_reason=speech.finish_reason)

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -13,10 +14,10 @@ from omni_runtime.engine.model.decoder import Decoder
 from omni_runtime.engine.reports import StepResult
 from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
-from omni_runtime.stage import Chunk, InputError, Request, StageContext
+from omni_runtime.stage import Chunk, InputError, Request, StageContext, derive_seed
 
 from ..engine_stage import EngineStage
-from ..speech.pieces import ENDED_EARLY
+from ..speech.pieces import ENDED_EARLY, PART_ENDS
 from .speakers import SPEECH_FILES, Speaker, Speakers
 
 # There are 50 codes to a second, and speech takes about 16 for each token of text.
@@ -33,13 +34,18 @@ class TalkerSettings(EngineSettings):
 class _Speech:
     request: Request
     speaker: Speaker
+    forced: deque[int]
     prompt: dict[str, Any] = field(default_factory=dict)
     """The thinker's first tensors."""
     sequence: Sequence | None = None
     unsent: list[int] = field(default_factory=list)
     """Every draw, whether it has a sound or not."""
     num_text_rows: float = math.inf
-    """After the first; known once the text has ended."""
+    """After the first; known once the utterance's text has ended."""
+    input_ended: bool = False
+    num_characters: int = 0
+    num_codes: int = 0
+    num_draws: int = 0
 
     @property
     def has_unread_text(self) -> bool:
@@ -48,6 +54,8 @@ class _Speech:
 
 
 class QwenOmniTalker(EngineStage[_Speech]):
+    """Each row of its tensor `marks` is a count of codes, and the characters that they say."""
+
     Settings = TalkerSettings
 
     def __init__(self, settings: TalkerSettings, context: StageContext) -> None:
@@ -86,7 +94,7 @@ class QwenOmniTalker(EngineStage[_Speech]):
         return self._speakers.find(request.voice)
 
     def add(self, request: Request, prepared: Speaker) -> None:
-        self._live[request.request_id] = _Speech(request, prepared)
+        self._live[request.request_id] = _Speech(request, prepared, deque(request.forced_draws))
 
     def _projected(self, rows: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return F.linear(rows.to(self._projection), self._projection, bias)
@@ -97,6 +105,8 @@ class QwenOmniTalker(EngineStage[_Speech]):
 
     def receive(self, chunk: Chunk) -> None:
         speech = self._live[chunk.request_id]
+        speech.num_characters += len(chunk.text)
+        speech.input_ended = chunk.last
         if "prompt" in chunk.tensors:
             speech.prompt = dict(chunk.tensors)
             if (length := len(speech.prompt["prompt"])) + 2 >= self._engine.max_model_len:
@@ -112,7 +122,7 @@ class QwenOmniTalker(EngineStage[_Speech]):
                 self._endings[chunk.request_id] = Chunk(chunk.request_id, finish_reason="stop")
             return
         sequence.added_rows += rows
-        if chunk.last:
+        if chunk.last or PART_ENDS in chunk.tensors:
             speech.num_text_rows = len(sequence.added_rows)
             if sequence.sampling.max_tokens is None:
                 budget = max(_MIN_CODES, _CODES_PER_TOKEN * len(sequence.added_rows))
@@ -128,17 +138,26 @@ class QwenOmniTalker(EngineStage[_Speech]):
         rows += self._embed(torch.tensor(opening, device=rows.device))
         positions = speech.prompt["positions"]
         following = positions[-1].max() + torch.tensor([[1], [2]]).expand(2, 3)
+        sampling = speech.request.sampling.model_copy(
+            update={"logprobs": None, "prompt_logprobs": None}
+        )
+        if speech.num_draws:  # A later utterance has noise of its own, and what is left of a limit.
+            sampling.seed = derive_seed(sampling.seed, speech.num_draws)
+            if sampling.max_tokens is not None:
+                left = sampling.max_tokens - speech.num_draws
+                limits = {"max_tokens": left, "min_tokens": min(sampling.min_tokens, left)}
+                sampling = sampling.model_copy(update=limits)
         sequence = Sequence(
             speech.request.request_id,
-            speech.request.sampling.model_copy(update={"logprobs": None, "prompt_logprobs": None}),
+            sampling,
             [config.tts_codec_mask_token_id] * len(prompt) + opening,
             embeddings=[(0, prompt), (len(prompt), rows)],
             added_rows=[],
             positions=torch.cat([positions, following]),
             eos_token_ids=self._ends,
             banned_phrases=self._banned,
-            forced_ids=deque(speech.request.forced_draws),
-            is_replay=bool(speech.request.forced_draws),
+            forced_ids=speech.forced,
+            is_replay=bool(speech.forced),
         )
         self._engine.add(sequence)
         return sequence
@@ -151,13 +170,31 @@ class QwenOmniTalker(EngineStage[_Speech]):
         draws, speech.unsent = speech.unsent, []
         spoken = draws[:-1] if finish_reason == "stop" else draws
         codes = [code for code in spoken if code not in self._ends]
-        chunk = Chunk(result.request_id, token_ids=codes, finish_reason=finish_reason, draws=draws)
-        if finish_reason == "stop" and speech.has_unread_text:
-            chunk.finish_reason, chunk.stop_reason = "length", ENDED_EARLY
+        speech.num_codes += len(codes)
+        speech.num_draws += len(draws)
+        chunk = Chunk(result.request_id, token_ids=codes, draws=draws)
+        if finish_reason:
+            self._end_utterance(speech, chunk, finish_reason)
         return chunk
 
+    def _end_utterance(self, speech: _Speech, chunk: Chunk, finish_reason: str) -> None:
+        if finish_reason == "length":
+            chunk.finish_reason = "length"
+        elif speech.has_unread_text:
+            chunk.finish_reason, chunk.stop_reason = "length", ENDED_EARLY
+        else:
+            chunk.tensors["marks"] = np.array([[speech.num_codes, speech.num_characters]])
+            if speech.input_ended:
+                chunk.finish_reason = "stop"
+            elif speech.num_draws == speech.request.sampling.max_tokens:
+                chunk.finish_reason = "length"
+        speech.sequence, speech.num_text_rows = None, math.inf
+
     def is_full(self, request_id: str) -> bool:
-        if (sequence := self._live[request_id].sequence) is None:
+        speech = self._live[request_id]
+        if (sequence := speech.sequence) is None:
             return False
+        if sequence.last_row_repeats:  # What comes next is another utterance.
+            return not speech.input_ended
         num_spoken = sequence.num_sampled - sequence.num_unannounced
         return len(sequence.added_rows or ()) - num_spoken >= _QUEUED_ROWS

@@ -11,7 +11,7 @@ from omni_runtime.engine.loading.checkpoint import open_weights
 from omni_runtime.engine.settings import EngineSettings, LoadFormat
 from omni_runtime.playback import Playback
 from omni_runtime.request.sampling_params import derive_seed
-from omni_runtime.stage import SAMPLE_RATE, Chunk, Request, Stage, StageContext, StageSettings
+from omni_runtime.stage import SAMPLE_RATE, Chunk, Mark, Request, Stage, StageContext, StageSettings
 
 from ..families.modules import empty_module, quieten_transformers, read_config
 from .speakers import SPEECH_FILES, Speaker, Speakers
@@ -41,6 +41,8 @@ class _Stream:
     mel_before: torch.Tensor | None = None
     """The last frames that were heard, for the vocoder to go on from."""
     finish_reason: str | None = None
+    marks: list[Mark] = field(default_factory=list)
+    """They go with the next chunk."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,9 @@ class QwenOmniToken2Wav(Stage):
     def receive(self, chunk: Chunk) -> None:
         stream = self._streams[chunk.request_id]
         stream.codes += chunk.token_ids
+        code_samples = self._config.repeats * self._frame_samples
+        for count, characters in chunk.tensors.get("marks", ()):
+            stream.marks.append(Mark(int(count) * code_samples, int(characters)))
         stream.finish_reason = chunk.finish_reason
 
     def _next_window(self, stream: _Stream) -> _Window | None:
@@ -178,7 +183,8 @@ class QwenOmniToken2Wav(Stage):
         audio = samples[len(before) * self._frame_samples : heard * self._frame_samples].numpy()
         stream.playback.add(len(audio) / SAMPLE_RATE)
         ending = stream.finish_reason if window.until == window.end else None
-        return Chunk(stream.request_id, token_ids=codes, audio=audio, finish_reason=ending)
+        marks, stream.marks = stream.marks, []
+        return Chunk(stream.request_id, "", codes, audio, finish_reason=ending, marks=marks)
 
     def drop(self, request_id: str) -> None:
         self._streams.pop(request_id, None)

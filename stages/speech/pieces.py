@@ -10,6 +10,8 @@ def word_set(text: str) -> frozenset[str]:
 
 ENDED_EARLY = "incomplete_speech"
 """The `stop_reason` of a talker that fell silent before it could have said its text."""
+PART_ENDS = "part_ends"
+"""A thinker's chunk with this tensor ends one utterance. The next comes as if it were a reply."""
 
 _TITLES = word_set("dr mr mrs ms prof st mt sr jr gen capt lt sgt col rev sen gov rep vs")
 _BEFORE_NUMBERS = word_set(

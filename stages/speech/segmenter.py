@@ -1,6 +1,8 @@
 """Cuts a reply, as it is written, into pieces of plain text to speak."""
 
 import re
+from collections import deque
+from typing import NamedTuple
 
 from .english.dates import MONTHS
 from .markdown import MARK, WRAP, PlainText
@@ -44,7 +46,15 @@ _MAX_WORD_CHARACTERS = 120
 _LONG_CHARACTERS, _MAX_CHARACTERS = 160, 320
 # How far a piece may run over its bound to finish a written form.
 _SPARE_WORDS, _SPARE_CHARACTERS = 12, 60
+_HELD_WORDS = 8  # At the start of a line, numbers may turn out to be the labels of a list.
 _SHORT_LINE = 30  # In characters. No one wraps text so narrowly.
+
+
+class Piece(NamedTuple):
+    text: str
+    """Plain words, with one space between them."""
+    word_ends: list[int]
+    """For each word, how many characters of the reply as it was written lead up to its end."""
 
 
 class Segmenter:
@@ -62,25 +72,50 @@ class Segmenter:
         self._words: list[str] = []
         self._block_start = True
         self._is_label = self._undecided = self._after_short_line = False
-        self._pieces: list[str] = []
+        self._pieces: list[Piece] = []
+        self.num_read = 0
+        self._word_ends: list[int] = []
+        self._written_end = self._word_began = self._last_end = 0
+        self._gaps = deque([0] * _HELD_WORDS, _HELD_WORDS)
+        """Where the last few written words end, with their closing marks and links."""
 
-    def feed(self, text: str, last: bool = False) -> list[str]:
+    def feed(self, text: str, last: bool = False) -> list[Piece]:
         """The pieces that this text completes."""
-        for character in self._plain.feed(text + "\n" * last) + "\n" * last:
+        for character in text:
+            if character.isspace():
+                self._note_gap()
+            else:
+                self._written_end = self.num_read + 1
+            self._take(character, self._plain.feed(character))
+            self.num_read += 1
+        if last:
+            self._note_gap()
+            self._take("\n", self._plain.feed("\n") + "\n")
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _note_gap(self) -> None:
+        if self._gaps[-1] < self._written_end:
+            self._gaps.append(self._written_end)
+
+    def _take(self, written: str, plain: str) -> None:
+        """What one written character let out. All but its end may have been held back."""
+        for index, character in enumerate(plain, 1):
+            if not self._word:
+                self._word_began = self.num_read if index == len(plain) else self._last_end
+            elif character.isspace():
+                num_later = len(re.findall(r"\S\s", plain[index:] + written))
+                gap = self._gaps[-min(1 + num_later, _HELD_WORDS)]
+                self._end_word(gap if gap > self._word_began else self.num_read)
             if character == "\n":
-                self._end_word()
                 self._cut(".")
                 self._block_start, self._line = True, ""
             elif character == WRAP:
                 self._end_line()
-            elif character.isspace():
-                self._end_word()
-                if character == MARK and self._undecided:
-                    self._decide(_UNKNOWN)
-            else:
+            elif character == MARK and self._undecided:
+                self._decide(_UNKNOWN)
+            elif not character.isspace():
                 self._add(character)
-        pieces, self._pieces = self._pieces, []
-        return pieces
 
     def _add(self, character: str) -> None:
         if self._undecided:
@@ -89,12 +124,10 @@ class Segmenter:
         self._word += character
         ends_word = character in SURE_STOPS or character in UNSPACED_PAUSES
         if ends_word or len(self._word) >= _MAX_WORD_CHARACTERS:
-            self._end_word()
+            self._end_word(self._written_end)
 
-    def _end_word(self) -> None:
+    def _end_word(self, end: int) -> None:
         word, self._word = self._word, ""
-        if not word:
-            return
         if self._words and not self._is_label and is_abbreviation(self._words[-1]):
             self._settle_abbreviation(word)
         elif self._words and self._words[-1].endswith(_HALF_DAYS) and word in _SENTENCE_OPENERS:
@@ -103,10 +136,11 @@ class Segmenter:
         self._block_start, self._undecided, self._after_short_line = False, True, False
         self._line = f"{self._line}{word} "[:_SHORT_LINE]
         self._words.append(word)
+        self._last_end = max(self._last_end, end)
+        self._word_ends.append(self._last_end)
 
     def _end_line(self) -> None:
         """The sentence goes on, unless its punctuation says otherwise."""
-        self._end_word()
         line, self._line, self._after_short_line = self._line, "", False
         if self._undecided and self._words[-1].rstrip(CLOSERS).endswith(tuple(".!?:")):
             self._decide(_UNKNOWN)
@@ -149,10 +183,11 @@ class Segmenter:
 
     def _cut(self, punctuation: str) -> None:
         piece, self._words, self._undecided = " ".join(self._words), [], False
+        ends, self._word_ends = self._word_ends, []
         if any(character.isalnum() for character in piece):
             # The voice takes its intonation from the closing mark.
             is_closed = piece.rstrip(CLOSERS).endswith((*".!?…—", *SURE_STOPS, *PAUSES))
-            self._pieces.append(piece if is_closed else piece + punctuation)
+            self._pieces.append(Piece(piece if is_closed else piece + punctuation, ends))
             del self._word_limits[:1]
 
 

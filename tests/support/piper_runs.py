@@ -52,9 +52,8 @@ def check_against_the_whole_graph(voice):
     piper = PiperVoice.load(find_voice(str(voice), Repository(REPOSITORY)).graph)
     options = SynthesisConfig(normalize_audio=False, **NO_NOISE)
     pieces = Segmenter(first_words=4).feed(TEXT, last=True)
-    whole = [
-        part.audio_float_array for piece in pieces for part in piper.synthesize(piece, options)
-    ]
+    parts = (part for piece in pieces for part in piper.synthesize(piece.text, options))
+    whole = [part.audio_float_array for part in parts]
     expected = soxr.resample(np.concatenate(whole), piper.config.sample_rate, 24000)
     assert len(chunks) > len(pieces) + 2
     assert np.abs(expected).max() > 0.1

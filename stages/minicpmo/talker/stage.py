@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from omni_runtime.engine.loading.checkpoint import open_weights
@@ -13,7 +14,7 @@ from omni_runtime.errors import ConfigError
 from omni_runtime.stage import Chunk, Request, SamplingParams, StageContext, derive_seed
 
 from ...engine_stage import EngineStage
-from ...speech.pieces import ENDED_EARLY
+from ...speech.pieces import ENDED_EARLY, PART_ENDS
 from ..config import ModelConfig, own_files
 from ..script import END, Script, SpokenToken, Turn
 from .code_sampling import shape_code_logits
@@ -53,6 +54,10 @@ class _Speech:
     """A code for each token in the context, less those said. Speech takes about eight a token."""
     finish_reason: str = "stop"
     stop_reason: str | None = None
+    num_characters: int = 0
+    token_ends: list[int] = field(default_factory=list)
+    """For each of the thinker's tokens in this utterance, the characters up to its end."""
+    unsent_marks: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def can_go_on(self) -> bool:
@@ -60,6 +65,8 @@ class _Speech:
 
 
 class MiniCPMOTalker(EngineStage[_Speech]):
+    """Each row of its tensor `marks` is a count of codes, and the characters that they say."""
+
     Settings = TalkerSettings
     settings: TalkerSettings
 
@@ -85,13 +92,22 @@ class MiniCPMOTalker(EngineStage[_Speech]):
 
     def receive(self, chunk: Chunk) -> None:
         speech, tensors = self._live[chunk.request_id], chunk.tensors
+        speech.num_characters += len(chunk.text)
+        speech.token_ends += [speech.num_characters] * len(chunk.token_ids)
         if "restart" in tensors:
             speech.script.restart()
         if "hidden" in tensors:
             columns = (tensors["token_ids"].tolist(), tensors["hidden"], tensors["pauses"].tolist())
-            for token in map(SpokenToken, *columns):
+            places = tensors.get("places", [-1] * len(tensors["hidden"]))
+            ends = [speech.token_ends[place] if place >= 0 else 0 for place in places]
+            if tensors["pauses"][-1] >= END:
+                ends[-1] = speech.num_characters
+            for token in map(SpokenToken, *columns, ends):
                 speech.turns += speech.script.add(token)
                 speech.input_ended = token.pause >= END
+        if PART_ENDS in tensors:
+            speech.turns += speech.script.finish()
+            speech.input_ended, speech.token_ends = False, []
         if chunk.last:
             speech.turns += speech.script.finish()
             speech.input_ended = True
@@ -120,7 +136,7 @@ class MiniCPMOTalker(EngineStage[_Speech]):
         is_over = speech.turn is None and speech.input_ended and not speech.turns
         is_last = is_over or len(speech.codes) == speech.sampling.max_tokens
         is_due = speech.turn is None or len(speech.codes) % _CODES_PER_CHUNK == 0
-        if is_last or (is_due and len(speech.codes) > speech.num_sent):
+        if is_last or speech.unsent_marks or (is_due and len(speech.codes) > speech.num_sent):
             return self._chunk(speech, is_last)
         return None
 
@@ -179,6 +195,8 @@ class MiniCPMOTalker(EngineStage[_Speech]):
             self._engine.drop(speech.request_id)
             if finish_reason == "stop" and speech.codes_owed > 0:
                 finish_reason, speech.stop_reason = "length", ENDED_EARLY
+            elif finish_reason == "stop":  # Within a context, speech may lag behind its text.
+                speech.unsent_marks.append((len(speech.codes), speech.turn.tokens[-1].characters))
             speech.context, speech.codes_owed = None, 0
         speech.turn = None
         if finish_reason == "length":
@@ -188,6 +206,8 @@ class MiniCPMOTalker(EngineStage[_Speech]):
         new = speech.codes[speech.num_sent :]
         chunk = Chunk(speech.request_id, token_ids=new, draws=speech.unsent_draws)
         speech.num_sent, speech.unsent_draws = len(speech.codes), []
+        if speech.unsent_marks:
+            chunk.tensors["marks"], speech.unsent_marks = np.array(speech.unsent_marks), []
         if is_last:
             chunk.finish_reason, chunk.stop_reason = speech.finish_reason, speech.stop_reason
         return chunk

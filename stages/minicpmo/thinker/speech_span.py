@@ -35,7 +35,7 @@ class SpeechSpan(HandOver):
         sequence.hidden_from = start = marks[-1] + 1 if self._opened else len(prompt)
         self._unsent = self._unread = self._next_state = start
         self._states: dict[int, torch.Tensor] = {}
-        self._ended = False
+        self._prompt_length, self._ended = len(prompt), False
         self._closable_until = len(prompt) if sequence.sampling.ignore_eos else math.inf
 
     def advance(
@@ -67,6 +67,7 @@ class SpeechSpan(HandOver):
             pauses = [self._pause_after(position) for position in positions]
             tensors["token_ids"] = np.array(ids[positions.start : end])
             tensors["hidden"] = torch.stack([self._states.pop(position) for position in positions])
+            tensors["places"] = np.array(positions) - self._prompt_length
             tensors["pauses"] = np.array([*pauses[:-1], closing or pauses[-1]], np.int8)
         return tensors
 

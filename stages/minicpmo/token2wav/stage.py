@@ -13,7 +13,7 @@ from omni_runtime.engine.transfer import Readback
 from omni_runtime.errors import ConfigError, InputError
 from omni_runtime.media import Audio
 from omni_runtime.playback import Playback
-from omni_runtime.stage import SAMPLE_RATE, Chunk, Request, Stage, StageContext, StageSettings
+from omni_runtime.stage import SAMPLE_RATE, Chunk, Mark, Request, Stage, StageContext, StageSettings
 
 from ..config import own_files
 from . import files
@@ -29,6 +29,7 @@ from .voice.voices import DEFAULT_VOICE, Voices, find_clip, voice_names
 _VOICES_SHARE = 0.25  # Of the cache memory. Live streams get the rest.
 _STAGING_SHARE = 0.125  # At most, for the graphs. It comes on top, like the activations.
 _LOW_SECONDS, _PLENTY_SECONDS = 1.0, 3.0
+_CODE_SAMPLES = 2 * FRAME_SAMPLES
 _MAX_WHOLE_CODES = 2048  # The makers' longest reply. The cost grows with the square of the length.
 
 
@@ -57,13 +58,19 @@ class _Stream:
     finish_reason: str | None = None
     flow: tuple[FlowState, torch.Tensor] | None = None
     """Its state and noise table, from when it has its share of the memory."""
+    marks: list[list[int]] = field(default_factory=list)
+    """The talker's, which count codes. They go with the next chunk."""
+    lead: int = 0
+    """The silent samples before the first code's."""
 
     def chunk(self, samples: torch.Tensor | None, last: bool) -> Chunk:
         self.playback.add(0 if samples is None else len(samples) / SAMPLE_RATE)
         codes, self.unreported = self.unreported, []
         audio = None if samples is None else samples.cpu().numpy()
         ending = self.finish_reason if last else None
-        return Chunk(self.request_id, token_ids=codes, audio=audio, finish_reason=ending)
+        marks = [Mark(self.lead + count * _CODE_SAMPLES, said) for count, said in self.marks]
+        self.marks = []
+        return Chunk(self.request_id, "", codes, audio, finish_reason=ending, marks=marks)
 
 
 class MiniCPMOToken2Wav(Stage):
@@ -137,6 +144,8 @@ class MiniCPMOToken2Wav(Stage):
         stream = self._streams[chunk.request_id]
         stream.codes += chunk.token_ids
         stream.unreported += chunk.token_ids
+        if "marks" in chunk.tensors:
+            stream.marks += chunk.tensors["marks"].tolist()
         stream.finish_reason = chunk.finish_reason
 
     def _is_one_piece(self, stream: _Stream) -> bool:
@@ -211,6 +220,9 @@ class MiniCPMOToken2Wav(Stage):
             slots = self._slots(stream)
             state = self._flow.fork(self._voices.primed(stream.prompt), slots)
             stream.flow = state, stream.vocoder.noise.for_flow(slots)
+            stream.lead = len(SILENCE) * _CODE_SAMPLES
+            if len(stream.codes) >= self.settings.chunk_codes + LOOKAHEAD:
+                stream.lead += OVERLAP_FRAMES * FRAME_SAMPLES  # In place of what it holds back.
         (state, noise), size = stream.flow, self.settings.chunk_codes
         codes, stream.codes = stream.codes[: size + LOOKAHEAD], stream.codes[size:]
         return FlowCall(state, codes, len(codes) < size + LOOKAHEAD, noise)

@@ -10,6 +10,7 @@ from piper import PiperVoice
 from piper_runs import make_stages
 
 from omni_runtime.stage import Chunk, Request, SamplingParams
+from omni_stages.piper.talker import TalkerHalf
 from omni_stages.speech.reading import words_to_say
 from omni_stages.speech.segmenter import Segmenter
 
@@ -34,6 +35,7 @@ def phonemised(tiny_voice):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(PiperVoice, "phonemize", record)
+            patch.setattr(TalkerHalf, "_ids_by_word_end", lambda *_: [])  # It reads each word too.
             request = Request("r", SamplingParams(seed=0))
             run_stage(talker, request, [Chunk("r", text, finish_reason="stop")])
         bare = " ".join(re.findall(r"[\w']+", " ".join(words).lower()))
@@ -103,4 +105,4 @@ def test_any_mixture_of_forms_is_read_and_leaves_no_digit():
     for _ in range(1000):
         text = "".join(rng.choices(parts, k=rng.randint(1, 14)))
         for piece in Segmenter(first_words=4).feed(text, last=True):
-            assert not re.search(r"\d|\[\[", words_to_say(piece, "en")), text
+            assert not re.search(r"\d|\[\[", words_to_say(piece.text, "en")), text

@@ -8,19 +8,24 @@ from omni_stages.speech.segmenter import Segmenter
 OPENING = "Hello. Listen. "  # Uses up the two short pieces with which a reply starts.
 
 
+def texts(found):
+    return [piece.text for piece in found]
+
+
 def pieces(text):
-    return Segmenter(first_words=4).feed(text, last=True)
+    return texts(Segmenter(first_words=4).feed(text, last=True))
 
 
 def test_speech_starts_after_a_few_words_and_then_goes_by_sentence():
     segmenter = Segmenter(first_words=4)
     assert segmenter.feed(" The small grey cat") == []
-    assert segmenter.feed(" s") == ["The small grey cat,"]
-    assert segmenter.feed("leeps. It dreams, at length, of mice and of birds and of fish. Why") == [
+    assert texts(segmenter.feed(" s")) == ["The small grey cat,"]
+    found = segmenter.feed("leeps. It dreams, at length, of mice and of birds and of fish. Why")
+    assert texts(found) == [
         "sleeps.",
         "It dreams, at length, of mice and of birds and of fish.",
     ]
-    assert segmenter.feed(" not", last=True) == ["Why not."]
+    assert texts(segmenter.feed(" not", last=True)) == ["Why not."]
 
 
 def test_the_first_piece_does_not_break_off_on_a_little_word():
@@ -77,7 +82,7 @@ def test_wrapping_changes_nothing(width):
     ],
 )
 def test_marks_do_not_hold_up_the_first_piece(text, expected):
-    assert Segmenter(first_words=4).feed(text) == [expected]
+    assert texts(Segmenter(first_words=4).feed(text)) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -151,4 +156,25 @@ def test_cuts_depend_on_the_text_alone(seed):
         end = start + rng.randint(0, 9)
         found += segmenter.feed(text[start:end])
         start = end
-    assert found + segmenter.feed("", last=True) == pieces(text)
+    found += segmenter.feed("", last=True)
+    assert found == Segmenter(first_words=4).feed(text, last=True)
+    ends = [end for piece in found for end in piece.word_ends]
+    assert ends == sorted(ends) and ends[-1] <= len(text)
+    assert all(len(piece.word_ends) == len(piece.text.split(" ")) for piece in found)
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        " The^ cat^ costs^ $5.20^ now.^\n\nDr.^  Lee^ agrees^",
+        "# A^ **bold**^ [link^ here](http://a.b/c)^ and^ `code`^ 🎉 end.^\n",
+        "1.^ One^\n2.^ 20^ two^\n- three^\n\n```\nnot said\n```\nAfter^ caf&eacute;^ it^",
+        "今天天气很好，^我们去公园。^",
+        "a<br>^b^ <b>c</b>^",
+    ],
+)
+def test_each_word_knows_its_end_in_the_text_as_written(marked):
+    text, parts = marked.replace("^", ""), marked.split("^")[:-1]
+    found = Segmenter(first_words=4).feed(text, last=True)
+    ends = [end for piece in found for end in piece.word_ends]
+    assert [text[start:end] for start, end in zip([0, *ends], ends, strict=False)] == parts
