@@ -34,6 +34,8 @@ class _CallBase:
     ) -> None:
         self._reading = board.config.stages[0].media_io_kwargs
         self._takes_images, self._has_all_events = board.room.images > 0, has_all_events
+        self.needs_words = not board.room.clips
+        """Whether the model is given the words of the caller's sound, and not the sound."""
         self._playing_turn: int | None = None
         """The last whose reply the reader may be playing. None after a turn of its own making."""
         self._driver = CallDriver(board, check, settings, name or f"call-{uuid.uuid4().hex}")

@@ -34,10 +34,11 @@ def words_heard(text: str, marks: Sequence[Mark], played: int) -> str:
     return heard.rstrip()
 
 
-def cut_at(item: Item, played: int) -> Item:
-    """A spoken reply, as far as it was heard in this many samples."""
+def cut_at(item: Item, played: int, is_guess: bool = False) -> Item:
+    """A spoken reply, as far as it was heard in this many samples. A guess keeps all the sound."""
     assert item.speech, "only speech is cut"
     played, sound = min(played, item.speech.num_samples), item.parts[0].media
     words = words_heard(item.speech.text, item.speech.marks, played)
-    sound = sound and Audio(sound.samples[:played].copy(), SAMPLE_RATE)
+    if sound and not is_guess:
+        sound = Audio(sound.samples[:played].copy(), SAMPLE_RATE)
     return replace(item, parts=(Part("audio", words, sound),))

@@ -26,6 +26,7 @@ class Speech:
     text: str
     marks: Sequence[Mark]
     num_samples: int
+    speed: float = 1
 
 
 @dataclass(frozen=True, eq=False)

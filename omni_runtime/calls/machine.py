@@ -211,8 +211,9 @@ class CallMachine:
             self.cancel()
         if (speech := (item := self.conversation.get(item_id)).speech) is None:
             raise RefusedError("only a spoken reply can be truncated", "unsupported_content_type")
-        played_ms = min(played_ms, 1000 * speech.num_samples / SAMPLE_RATE)
-        self.conversation.change(item := cut_at(item, round(played_ms * SAMPLE_RATE / 1000)))
+        samples_a_ms = SAMPLE_RATE * speech.speed / 1000
+        played_ms = min(played_ms, speech.num_samples / samples_a_ms)
+        self.conversation.change(item := cut_at(item, round(played_ms * samples_a_ms)))
         self._emit("item_truncated", item=item, item_id=item_id, end_ms=int(played_ms))
         if self._reply and not self._reply.has_begun:  # It must not know the unheard words either.
             self._reply.drop_draft()
@@ -313,7 +314,8 @@ class CallMachine:
         if (reply := self._reply) and reply.finish_reason:
             self._reply, self._awaits_reader = None, reply.finish_reason == "tool_calls"
             self._spoken += [reply] * reply.settings.is_spoken
-            plays_until = self._plays_from + reply.num_samples * RATE // SAMPLE_RATE
+            plays_for = round(reply.seconds_made * RATE) if reply.settings.is_spoken else 0
+            plays_until = self._plays_from + plays_for
             is_cut = reply.finish_reason == "interrupted"
             self._quiet_from = self._position if is_cut else max(self._position, plays_until)
 

@@ -58,7 +58,7 @@ class Reply:
     @property
     def seconds_made(self) -> float:
         if self.settings.is_spoken:
-            return self.num_samples / SAMPLE_RATE
+            return self.num_samples / SAMPLE_RATE / self.settings.speed
         return seconds_to_say(self._text)
 
     def emit(self, kind: str, **fields: Any) -> None:
@@ -150,14 +150,15 @@ class Reply:
 
     def interrupt(self, played_s: float, by_speech: bool = False) -> None:
         self.drop_draft()
-        self._end("interrupted", round(played_s * SAMPLE_RATE), by_speech)
+        self._end("interrupted", round(played_s * SAMPLE_RATE * self.settings.speed), by_speech)
 
     def _end(self, reason: str, played: int | None = None, by_speech: bool = False) -> None:
         self.finish_reason, self.draft = reason, None
         if self.message_id:
             message = self._whole_message(is_whole=reason in ("stop", "tool_calls"))
             if message.speech and reason in ("interrupted", "error"):
-                message = cut_at(message, self.num_samples if played is None else played)
+                played = self.num_samples if played is None else played
+                message = cut_at(message, played, is_guess=True)
             self._items[message.id], self._sound = message, []
             if self._conversation:
                 self._conversation.change(message)
@@ -178,5 +179,5 @@ class Reply:
             return replace(message, parts=(Part("text", self._text),))
         sound = Audio(np.concatenate(self._sound), SAMPLE_RATE) if self._sound else None
         marks = [*self._marks, *[Mark(self.num_samples, len(self._text))] * is_whole]
-        speech = Speech(self._text, marks, self.num_samples)
+        speech = Speech(self._text, marks, self.num_samples, self.settings.speed)
         return replace(message, parts=(Part("audio", self._text, sound),), speech=speech)

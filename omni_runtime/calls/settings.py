@@ -55,6 +55,8 @@ class CallSettings:
     sampling: Sequence[SamplingParams | None] = ()
     """By stage. What is left out takes the deploy file's values."""
     is_spoken: bool = True
+    speed: float = 1
+    """At which the listener plays the replies. Times of play count in it."""
     cache_salt: str = ""
 
     turn_detection: TurnDetection | None = field(default_factory=TurnDetection)
