@@ -33,6 +33,7 @@ _KeysByStage = Json[dict[Annotated[str, Field(pattern=r"^(\d+|hearing)$")], dict
 
 _port = flag_type(Annotated[int, Field(ge=0, lt=2**16)], "a port from 0 to 65535")
 _seconds = flag_type(Annotated[float, Field(ge=0, allow_inf_nan=False)], "a number of seconds")
+_some_seconds = flag_type(Annotated[float, Field(gt=0, allow_inf_nan=False)], "seconds, above 0")
 _key = flag_type(Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], "a key")
 
 
@@ -53,6 +54,9 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "max_request_bytes": (positive_int, "BYTES"),
     "total_request_bytes": (positive_int, "BYTES"),
     "media_timeout": (_seconds, "SECONDS"),
+    "max_calls": (positive_int, "CALLS"),
+    "call_timeout": (_some_seconds, "SECONDS"),
+    "call_idle_timeout": (_some_seconds, "SECONDS"),
     "drain_timeout": (_seconds, "SECONDS"),
 }
 
@@ -69,6 +73,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help=f"clients must send it; repeat the flag for more (default: ${API_KEY_VARIABLE})",
     )
+    add("--ssl-certfile", type=Path, metavar="FILE", help="serve HTTPS with this PEM certificate")
+    add("--ssl-keyfile", type=Path, metavar="FILE", help="its key, unless that file has it too")
+    add("--ssl-keyfile-password", metavar="PASSWORD", help="if the key is encrypted")
     for name, (kind, metavar) in _SETTINGS.items():
         flag, field = f"--{name.replace('_', '-')}", ServerSettings.model_fields[name]
         several: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -100,6 +107,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ..server.transport.listener import Server, is_loopback, reserve, url_of
+    from ..server.transport.tls import load_certificate
 
     if args.model_tag and args.model and args.model_tag != args.model:
         args.usage_error("give the model once, as MODEL or as --model")
@@ -111,11 +119,12 @@ def run(args: argparse.Namespace) -> int:
         for key, value in keys.items()
     }
     settings = _settings(args)
+    tls = load_certificate(args.ssl_certfile, args.ssl_keyfile, args.ssl_keyfile_password)
     _allow_many_connections()
     if args.executor != "inline":
         keep_no_large_blocks()
     with reserve(args.host, args.port) as sock:
-        url = url_of(sock)
+        url = url_of(sock, tls is not None)
         if not settings.api_key and not is_loopback(sock):
             print(
                 f"omni-runtime: warning: {url} is open to other machines and has no API key, so "
@@ -131,7 +140,7 @@ def run(args: argparse.Namespace) -> int:
                 gc.freeze()  # A full collection over the libraries' objects would stall streams.
                 print(f"Serving {server.service.model_names[0]} at {url}", flush=True)
 
-            server = Server(omni, settings, sock, announce)
+            server = Server(omni, settings, sock, announce, tls)
             server.run()
     return 0
 

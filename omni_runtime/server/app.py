@@ -18,6 +18,7 @@ from ..coordinator.status import all_stages
 from ..errors import EngineDeadError, EngineError, InputError
 from .errors import ApiError, as_api_error, unsupported
 from .guard import Guard
+from .realtime.endpoints import CallEndpoint, client_secrets
 from .routes.chat import chat_completions
 from .routes.completions import completions
 from .routes.endpoint import Endpoint
@@ -39,6 +40,7 @@ _HANDLERS: dict[str, Any] = {
     "/v1/audio/speech": speech,
     "/v1/audio/transcriptions": transcriptions,
     "/v1/audio/translations": partial(transcriptions, translate=True),
+    "/v1/realtime/client_secrets": client_secrets,
 }
 _PLAYGROUND = Path(__file__).with_name("playground")
 _PAGE_HEADERS = {
@@ -73,6 +75,7 @@ def build_app(service: Service, on_loopback: bool) -> ASGIApp:
     for path, handler in _HANDLERS.items():
         endpoint: Any = Endpoint(service, handler)
         app.router.add_route(path, endpoint, ["POST"])
+    _add_calls(app, service)
     _add_listings(app, service)
     _add_stored_responses(app, service)
     _add_operations(app, service)
@@ -81,7 +84,7 @@ def build_app(service: Service, on_loopback: bool) -> ASGIApp:
         _add_profiling(app, service)
     for kind in (HTTPException, ApiError, InputError, EngineError, OSError, Exception):
         app.add_exception_handler(kind, _error_response)
-    app.add_middleware(Guard, settings=service.settings, on_loopback=on_loopback)
+    app.add_middleware(Guard, service=service, on_loopback=on_loopback)
     if origins := service.settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -102,6 +105,18 @@ async def _error_response(request: Request, error: Exception) -> Response:
     response = ApiError(problem, status=error.status_code).response()
     response.headers.update(error.headers or {})
     return response
+
+
+def _add_calls(app: FastAPI, service: Service) -> None:
+    endpoint: Any = CallEndpoint(service)
+    app.router.add_websocket_route("/{path:path}", endpoint)  # It tells a client of a wrong path.
+
+    @app.get("/v1/realtime")
+    async def without_upgrade() -> Response:
+        problem = "this is a WebSocket; a proxy in front must pass on the header 'Upgrade'"
+        response = ApiError(problem, status=426).response()
+        response.headers["Upgrade"] = "websocket"
+        return response
 
 
 def _add_listings(app: FastAPI, service: Service) -> None:
@@ -167,7 +182,8 @@ def _add_operations(app: FastAPI, service: Service) -> None:
         state = {}
         with suppress(EngineDeadError):
             state = await service.status()
-        text = await asyncio.to_thread(service.metrics.render, state, len(service.in_flight))
+        counts = len(service.in_flight), service.lines.num_open
+        text = await asyncio.to_thread(service.metrics.render, state, *counts)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 

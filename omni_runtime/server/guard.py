@@ -8,14 +8,17 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import ApiError
-from .settings import ServerSettings
+from .realtime.secrets import PREFIX
+from .service import Service
 
 _OPEN_PATHS = ("/", "/health", "/metrics")
 _OPEN_FOLDER = "/playground/"
+_KEY_SUBPROTOCOL = "openai-insecure-api-key."  # A page cannot give a WebSocket any header.
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: ServerSettings, on_loopback: bool) -> None:
+    def __init__(self, app: ASGIApp, service: Service, on_loopback: bool) -> None:
+        settings, self._secrets = service.settings, service.client_secrets
         self._app, self._origins = app, settings.allowed_origins
         self._keys = [key.encode() for key in settings.api_key]
         # A wider server goes by names that it cannot know, and a key stops other pages anyway.
@@ -24,14 +27,15 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if scope["type"] == "http":
-                headers = Headers(scope=scope)
-                if self._checks_host:
-                    self._check_host(headers)
-                self._check_origin(scope["method"], headers)
-                # Callers are told apart by their key, or else by their address.
-                address = scope["client"][0] if scope.get("client") else ""
-                scope["caller"] = self._checked_key(scope["path"], headers) or address
+            headers = Headers(scope=scope)
+            if self._checks_host:
+                self._check_host(headers)
+            # A WebSocket's handshake is a GET, but any page may open one and read from it.
+            if scope["type"] == "websocket" or scope["method"] not in ("GET", "HEAD"):
+                self._check_origin(headers)
+            # Callers are told apart by their key, or else by their address.
+            address = scope["client"][0] if scope.get("client") else ""
+            scope["caller"] = self._checked_key(scope, _given_key(scope, headers)) or address
         except ApiError as error:
             await error.response()(scope, receive, send)
         else:
@@ -45,10 +49,10 @@ class Guard:
             advice = "start it with --api-key, or name this origin in --allowed-origins"
             raise ApiError(f"{problem}; {advice}", status=403, code="host_not_allowed")
 
-    def _check_origin(self, method: str, headers: Headers) -> None:
+    def _check_origin(self, headers: Headers) -> None:
         """Any page may post to any address, with no question asked first."""
         origin, site = headers.get("origin"), headers.get("sec-fetch-site")
-        if method in ("GET", "HEAD") or origin in self._origins or "*" in self._origins:
+        if origin in self._origins or "*" in self._origins:
             return
         if site is not None:  # It stays right behind a proxy that rewrites the host.
             is_own = site in ("same-origin", "none")
@@ -58,16 +62,34 @@ class Guard:
             problem = f"a page from '{origin}' may not call this server; see --allowed-origins"
             raise ApiError(problem, status=403, code="origin_not_allowed")
 
-    def _checked_key(self, path: str, headers: Headers) -> str | None:
-        if not self._keys or path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER):
+    def _checked_key(self, scope: Scope, given: str) -> str | None:
+        if any(hmac.compare_digest(given.encode("latin-1"), key) for key in self._keys):
+            return given
+        is_call, path = scope["type"] == "websocket", scope["path"]
+        if is_call and given.startswith(PREFIX):  # Even with no key: it carries a session.
+            if (secret := self._secrets.find(given)) is None:
+                raise _bad_key("the client secret is wrong, or has expired")
+            scope["client_secret"] = secret
+            return given
+        is_open = not is_call and (path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER))
+        if is_open or not self._keys:
             return None
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if not any(hmac.compare_digest(given, key) for key in self._keys):
-            problem = "the API key is wrong" if given else "this server needs an API key"
-            advice = "send it as 'Authorization: Bearer KEY'"
-            raise ApiError(f"{problem}; {advice}", status=401, code="invalid_api_key")
+        if given.startswith(PREFIX):
+            raise _bad_key("a client secret opens calls, and nothing else")
+        problem = "the API key is wrong" if given else "this server needs an API key"
+        raise _bad_key(f"{problem}; send it as 'Authorization: Bearer KEY'")
+
+
+def _given_key(scope: Scope, headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
         return token.strip()
+    offered = (name for name in scope.get("subprotocols", ()) if name.startswith(_KEY_SUBPROTOCOL))
+    return next(offered, "").removeprefix(_KEY_SUBPROTOCOL)
+
+
+def _bad_key(problem: str) -> ApiError:
+    return ApiError(problem, status=401, code="invalid_api_key")
 
 
 def _host_name(url: str) -> str:

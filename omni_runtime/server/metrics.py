@@ -18,6 +18,7 @@ from ..deploy.schema import HEARING, StageConfig
 from ..request.outputs import OmniRequestOutput
 
 _SECONDS = (0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 20, 40, 80, 160, 320)
+_DELAYS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1, 1.5, 2, 3, 5, 10)
 _FACTORS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 5, 10)
 _REPLICA = ("stage", "stage_name", "replica")
 _EDGE = ("from_stage", "from_replica", "to_stage", "to_replica")
@@ -26,6 +27,7 @@ _Table = Mapping[str, tuple[Any, str, str]]
 """By a key of the status: the metric's type, name and meaning."""
 _OF_ALL: _Table = {
     "in_flight": (GaugeMetricFamily, "http_requests_in_flight", "Requests being served"),
+    "calls": (GaugeMetricFamily, "calls_open", "Live calls under way"),
     "running": (GaugeMetricFamily, "num_requests_running", "Requests in the stages"),
     "waiting": (GaugeMetricFamily, "num_requests_waiting", "Requests queued for the stages"),
     "bytes_decoded": (CounterMetricFamily, "media_decoded_bytes", "Pixels and samples decoded"),
@@ -74,9 +76,22 @@ class Metrics:
         self._stage_time = timing("stage_gen_time", "A request's time in a stage", *_REPLICA[:2])
         meaning = "A request's time over the length of its speech"
         self._factor = make(Histogram, "real_time_factor", meaning, *_REPLICA, buckets=_FACTORS)
+        meaning = "Calls refused, as --max-calls were under way"
+        self._refused_calls = make(Counter, "calls_refused", meaning).labels(model)
+        meaning = "From a caller's last word to the reply's first sound"
+        self._call_delay = make(Histogram, "call_delay_seconds", meaning, "part", buckets=_DELAYS)
 
     def count_response(self, route: str, status: int) -> None:
         self._responses.labels(self._model, route, status).inc()
+
+    def count_refused_call(self) -> None:
+        self._refused_calls.inc()
+
+    def count_call_reply(self, totals: Mapping[str, Any], delay_ms: Mapping[str, float]) -> None:
+        self._prompt_tokens.labels(self._model).inc(totals.get("num_tokens_in", 0))
+        self._reply_tokens.labels(self._model).inc(totals.get("num_tokens_out", 0))
+        for part, milliseconds in delay_ms.items():
+            self._call_delay.labels(self._model, part).observe(milliseconds / 1000)
 
     def count_reply(self, finals: list[OmniRequestOutput]) -> None:
         model, totals = self._model, finals[-1].metrics
@@ -99,9 +114,10 @@ class Metrics:
                 self._audio.labels(*labels).inc(seconds)
                 self._factor.labels(*labels).observe(final.metrics["e2e_ms"] / 1000 / seconds)
 
-    def render(self, status: dict[str, Any], in_flight: int) -> bytes:
+    def render(self, status: dict[str, Any], in_flight: int, calls: int) -> bytes:
         """`status` is empty if the engine has none to give."""
-        totals = {"in_flight": in_flight, **status.get("requests", {}), **status.get("media", {})}
+        totals = {"in_flight": in_flight, "calls": calls}
+        totals |= {**status.get("requests", {}), **status.get("media", {})}
         replicas = {
             (stage["stage_id"], stage["name"], index): own | {"up": own["state"] == "running"}
             for stage in all_stages(status)

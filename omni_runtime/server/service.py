@@ -22,6 +22,8 @@ from .errors import ApiError
 from .fan_out import Run, merged
 from .metrics import Metrics
 from .names import ModelNames, VoiceNames
+from .realtime.lines import Lines
+from .realtime.secrets import ClientSecrets
 from .routes.fields import PromptFields
 from .routes.responses.store import ResponseStore
 from .settings import ServerSettings
@@ -58,6 +60,7 @@ class Service:
         self.budget = Budget(settings)
         self.responses = ResponseStore(self.budget.limit)
         self.usual_sampling = omni.default_sampling_params_list[0]
+        self.lines, self.client_secrets = Lines(settings.max_calls), ClientSecrets()
         self.stopped = False
         self._max_requests = config.pipeline.max_requests
         self.in_flight: dict[asyncio.Task[None], Exchange] = {}
@@ -100,6 +103,7 @@ class Service:
     def stop(self) -> None:
         """End the requests that are still under way, each with an error."""
         self.stopped = True
+        self.lines.stopped.set()
         for task in self.in_flight:
             task.cancel()
 
@@ -128,6 +132,9 @@ class Service:
             problem = f"this server cannot {task}: its pipeline's first stage has no such task"
             raise ApiError(problem, code="unsupported_by_pipeline")
 
+    def cache_salt(self, caller: str, own_salt: Any) -> str:
+        return hashlib.sha256(to_json([caller, own_salt])).hexdigest()
+
     async def status(self) -> dict[str, Any]:
         """Callers share one round of questions, which a frozen stage can hold up for seconds."""
         if self._asking is None or self._asking.done():
@@ -145,7 +152,7 @@ class Service:
 
         It shares cached work with no other caller's prompt, whatever its `cache_salt`.
         """
-        salt = hashlib.sha256(to_json([exchange.caller, prompt.get("cache_salt")])).hexdigest()
+        salt = self.cache_salt(exchange.caller, prompt.get("cache_salt"))
         prompt = {**prompt, "cache_salt": salt}
         parsed = await off_loop_if_large(exchange.share.size, self.omni.check_prompt, prompt)
         media, sources, name = parsed.prompt.media, {}, None

@@ -31,6 +31,12 @@ class ServerSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docst
     """for those of all requests; past it, they wait (default: 4 x --max-request-bytes)"""
     media_timeout: float = 30
     """to fetch all of a request's media (default: %(default)s)"""
+    max_calls: int = 32
+    """live calls at once; a further one is refused (default: %(default)s)"""
+    call_timeout: float = 3600
+    """the longest that a live call may last (default: %(default)s)"""
+    call_idle_timeout: float = 600
+    """a call ends if its client sends nothing for so long (default: %(default)s)"""
     drain_timeout: float = 25
     """for requests to finish after SIGTERM (default: %(default)s)"""
     response_style: str = "openai"

@@ -12,12 +12,12 @@ from omni_runtime.server.transport.listener import Server, reserve, url_of
 
 
 @contextmanager
-def serving(omni, **settings):
+def serving(omni, tls=None, **settings):
     """Gives the server's `url`, an OpenAI `client` and a plain `http` client."""
     ready = threading.Event()
     settings = ServerSettings(**{"served_model_name": ["omni"], "drain_timeout": 0} | settings)
     with reserve("127.0.0.1", 0) as sock:
-        url, server = url_of(sock), Server(omni, settings, sock, ready.set)
+        url, server = url_of(sock, bool(tls)), Server(omni, settings, sock, ready.set, tls)
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         try:

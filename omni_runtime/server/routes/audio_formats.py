@@ -40,7 +40,7 @@ class AudioFile:
             self._pcm.append(_wav_header(None))
 
     async def add(self, samples: np.ndarray) -> None:
-        self._pcm.append(await off_loop_if_large(samples.nbytes, _pcm, samples))
+        self._pcm.append(await off_loop_if_large(samples.nbytes, to_pcm, samples))
         self.num_samples += len(samples)
 
     async def finish(self) -> Iterator[bytes]:
@@ -78,7 +78,7 @@ class AudioStream:
         if self._format in _COMPRESSED:
             await asyncio.to_thread(self._compress, samples, last)
         else:
-            self._written.append(await off_loop_if_large(samples.nbytes, _pcm, samples))
+            self._written.append(await off_loop_if_large(samples.nbytes, to_pcm, samples))
         data = b"".join(self._written)
         self._written.clear()
         return data
@@ -94,7 +94,7 @@ class AudioStream:
         if self._compressor is None:
             pipe = SimpleNamespace(write=self._written.append)
             self._compressor = _Compressor(pipe, self._format)
-        self._compressor.write(_pcm(samples))
+        self._compressor.write(to_pcm(samples))
         if last:
             self._compressor.close()
 
@@ -152,7 +152,7 @@ def _frame(samples: np.ndarray, sample_format: str, position: int) -> av.AudioFr
     return frame
 
 
-def _pcm(samples: np.ndarray) -> bytes:
+def to_pcm(samples: np.ndarray) -> bytes:
     scaled = samples * np.float32(2**15)
     np.rint(scaled.clip(-(2**15), 2**15 - 1, out=scaled), out=scaled)
     return scaled.astype("<i2").tobytes()

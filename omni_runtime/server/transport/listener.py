@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import socket
+import ssl
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +17,13 @@ from ...errors import ConfigError
 from ..app import build_app
 from ..service import Service
 from ..settings import ServerSettings
+from . import websocket
 
 _KEEP_ALIVE_S = 75  # Longer than clients and proxies keep theirs, so that they close first.
 _STALLED_CLIENT_MS = 300_000
 _LAST_WORDS_S = 2
 _MAX_HEADER_BYTES = 2**16
+_MAX_EVENT_BYTES = 21 * 2**20  # The base64 of the 15 MiB of sound that OpenAI takes at once.
 _THREADS = 64  # Slow look-ups of clients' hosts must leave some for encoding speech.
 
 
@@ -57,9 +60,10 @@ def is_loopback(sock: socket.socket) -> bool:
     return ipaddress.ip_address(sock.getsockname()[0]).is_loopback
 
 
-def url_of(sock: socket.socket) -> str:
+def url_of(sock: socket.socket, has_tls: bool = False) -> str:
     host, port = sock.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if has_tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 class Server(uvicorn.Server):
@@ -71,6 +75,7 @@ class Server(uvicorn.Server):
         settings: ServerSettings,
         sock: socket.socket,
         on_ready: Callable[[], object] = lambda: None,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         self.service, self._sock, self._on_ready = Service(omni, settings), sock, on_ready
         self._impatient = False
@@ -80,7 +85,12 @@ class Server(uvicorn.Server):
             http="h11",
             h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
             lifespan="off",
-            ws="none",
+            ws=websocket.WebSocket,
+            ws_max_size=min(settings.max_request_bytes, _MAX_EVENT_BYTES),
+            ws_per_message_deflate=False,  # It would cost each piece of sound some time.
+            ws_ping_interval=websocket.PING_INTERVAL_S,
+            ws_ping_timeout=websocket.PING_TIMEOUT_S,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
             log_level="warning",
             access_log=False,
             proxy_headers=False,
@@ -100,6 +110,7 @@ class Server(uvicorn.Server):
         self._impatient, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.service.lines.draining.set()
         draining = asyncio.create_task(super().shutdown(sockets))
         clock = asyncio.get_running_loop().time
         deadline = clock() + self.service.settings.drain_timeout

@@ -5,6 +5,8 @@ import uuid
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+_STARTS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
+
 
 class RequestIds:
     def __init__(self, app: ASGIApp) -> None:
@@ -15,7 +17,7 @@ class RequestIds:
         scope["request_id"] = request_id = uuid.uuid4().hex
 
         async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
+            if message["type"] in _STARTS:
                 MutableHeaders(scope=message).append("x-request-id", request_id)
             await send(message)
 

@@ -1,0 +1,1 @@
+"""OpenAI's Realtime API: a live call over a WebSocket."""
