@@ -9,6 +9,9 @@ import openai
 import pytest
 from client_calls import SPOKEN, clip, events
 from helpers import media, write_video
+from openai.types import Completion
+from openai.types.responses import Response
+from openai_types import valid, valid_events
 from server_stages import user
 from serving import serving
 from toy_ears import EARS, Ears
@@ -17,6 +20,8 @@ from omni_runtime import AsyncOmni, SamplingParams
 from omni_runtime.request.outputs import join
 from omni_runtime.samples import sample_image, sample_video
 from omni_runtime.server.routes.chat_request import ChatRequest
+from omni_runtime.server.routes.completions import CompletionRequest
+from omni_runtime.server.routes.responses.request import ResponseRequest
 from omni_runtime.server.routes.speech import SpeechRequest
 
 
@@ -81,6 +86,39 @@ def test_a_picture_a_clip_and_a_video_give_what_the_python_api_does(server, tmp_
     assert server.client.audio.transcriptions.create(model="omni", file=sound).text == "900"
 
 
+def test_responses_and_completions_give_what_the_python_api_does(server):
+    values = {"temperature": 0.8, "seed": 3, "allowed_token_ids": list(range(64, 90))}
+    sampling = SamplingParams(max_tokens=9, logprobs=2, **values)
+    text = directly(server, {"messages": user("Well?")}, sampling)["text"]
+    total = pytest.approx(text.outputs[0].cumulative_logprob, abs=1e-3)
+
+    body = values | {"input": "Well?", "max_output_tokens": 9, "top_logprobs": 2}
+    whole = valid(Response, server.http.post("/v1/responses", json=body))
+    streamed = valid_events(server.http.post("/v1/responses", json=body | {"stream": True}))
+    deltas = [event for event in streamed if event.type == "response.output_text.delta"]
+    assert sum(entry.logprob for event in deltas for entry in event.logprobs) == total
+    for response in (whole, streamed[-1].response):
+        (part,) = response.output[0].content
+        assert (part.text, response.usage.input_tokens) == (text.text, len(text.prompt_token_ids))
+        assert sum(entry.logprob for entry in part.logprobs) == total
+    assert server.client.responses.retrieve(whole.id).output_text == text.text
+
+    body = values | {"prompt": text.prompt_token_ids, "max_tokens": 9, "logprobs": 2, "n": 2}
+    first, second = valid(Completion, server.http.post("/v1/completions", json=body)).choices
+    assert first.text == "".join(first.logprobs.tokens) == text.text != second.text
+    assert (sum(first.logprobs.token_logprobs), first.logprobs.text_offset) == (total, [*range(9)])
+
+
+def test_a_format_binds_the_reply_and_a_bad_schema_is_a_400(server):
+    def reply(schema):
+        form = {"type": "json_schema", "name": "n", "schema": schema}
+        return server.client.responses.create(model="omni", input="a", text={"format": form})
+
+    assert reply({"enum": ["yes", "no"]}).output_text in ('"yes"', '"no"')
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        reply({"type": "array", "uniqueItems": True})
+
+
 def test_speech_equals_the_python_apis_and_piper_refuses_a_clip(server):
     fields = {"model": "omni", "input": "Say this.", "voice": "tiny", "response_format": "pcm"}
     expected = directly(server, {"speak": "Say this."})["audio"].audio
@@ -106,6 +144,7 @@ def test_no_value_of_any_field_gives_a_500(server):
     chat = {"messages": user("a"), "max_tokens": 2, "temperature": 1}
     options = ("do_image_splitting", "use_audio_in_video", "enable_thinking")
     part_types = ("text", "image", "image_url", "input_audio", "video_url")
+    formats, item_keys = ("type", "json_schema", "schema"), ("type", "role", "content")
     cases = []
     for value in odd:
         changes = [
@@ -115,7 +154,20 @@ def test_no_value_of_any_field_gives_a_500(server):
             *({"messages": [user("a")[0] | {key: value}]} for key in ("role", "content")),
             *({"messages": user({"type": kind, kind: value})} for kind in part_types),
             {"messages": [{"role": "assistant", "audio": value}]},
+            {"messages": [{"role": "assistant", "tool_calls": value}]},
+            *({"response_format": {"type": "json_schema", key: value}} for key in formats),
         ]
+        own = ResponseRequest.model_fields.keys() - ChatRequest.model_fields.keys()
+        for change in [
+            *({key: value} for key in (*own, "tools", "tool_choice")),
+            *({"input": [{"role": "user", "content": "a", key: value}]} for key in item_keys),
+            {"input": [{"type": "item_reference", "id": value}]},
+            {"input": user({"type": value})},
+            {"tools": [{"function": value}]},
+        ]:
+            cases.append(("responses", {"input": "a", "max_output_tokens": 2} | change))
+        own = CompletionRequest.model_fields.keys() - ChatRequest.model_fields.keys()
+        cases += [("completions", {"prompt": "a", "max_tokens": 2, key: value}) for key in own]
         cases += [("chat/completions", chat | change) for change in changes]
         cases += [
             ("audio/speech", {"input": "a", key: value}) for key in SpeechRequest.model_fields
