@@ -98,6 +98,18 @@ class Conversation:
         self._forgotten.update(item_id for item_id in item_ids if item_id in self._items)
         self._is_in_bounds = False
 
+    def forget_new_pictures(self) -> None:
+        """Those since the last reply. One that the model refuses would fail every later turn."""
+        for item in itertools.takewhile(
+            lambda item: item.role != "assistant", reversed(self.all())
+        ):
+            self._let_go(item, [part for part in item.parts if part.kind == "image"])
+
+    def _let_go(self, item: Item, parts: list[Part]) -> None:
+        now = self._items[item.id]
+        kept = tuple(replace(part, media=None) if part in parts else part for part in now.parts)
+        self.change(replace(now, parts=kept))
+
     def tokens_in_turns(self) -> int:
         """Roughly, and without the system's messages, which are never dropped."""
         return sum(map(self._tokens, self._droppable()))
@@ -155,9 +167,7 @@ class Conversation:
                     is_needed and sound_bytes <= 4 * _MOST_SOUND_BYTES
                 )
             if not is_kept or item.id in self._forgotten:
-                now = self._items[item.id]
-                parts = tuple(replace(p, media=None) if p is part else p for p in now.parts)
-                self.change(replace(now, parts=parts))
+                self._let_go(item, [part])
         self._is_in_bounds = True
         return self._delete_excess()
 

@@ -71,8 +71,7 @@ def _messages(items: Sequence[Item], takes_sound: bool) -> Iterator[_Message]:
         results = {
             item.call_id: item.text if item.kind == "tool_result" else _NO_RESULT_YET
             for item in run
-            if item.call_id in calls
-            and (item.kind == "tool_result" or item.call_id in pending)
+            if item.call_id in calls and (item.kind == "tool_result" or item.call_id in pending)
         }
         if results:
             made = [_call(calls[call_id]) for call_id in results]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import InputError
 from ..media import Audio
 from ..request.outputs import OmniRequestOutput
 from ..request.tools import ToolCall, join_calls
@@ -71,6 +72,8 @@ class Reply:
         while draft.deltas:
             self._take(draft.deltas.popleft(), draft)
         if draft.error:
+            if isinstance(draft.error, InputError) and self._conversation and not self.has_begun:
+                self._conversation.forget_new_pictures()
             self.emit("error", text=str(draft.error), error=draft.error)
             self._end("error")
         elif draft.is_ended:

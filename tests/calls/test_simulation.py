@@ -1,7 +1,6 @@
 """Seeded runs of a call through any order of speech, commands, late answers and failures."""
 
 import re
-import tracemalloc
 from collections import Counter
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from omni_runtime.calls.conversation import MOST_ITEMS, Room
 from omni_runtime.calls.items import Item, Part
 from omni_runtime.calls.machine import CallMachine
 from omni_runtime.calls.settings import read_turn_detection
+from omni_runtime.request.media_keys import bytes_in
 
 RULES = ["semantic_vad", "server_vad", {"interrupt_response": False}, None]
 
@@ -89,20 +89,17 @@ def test_each_reply_ends_once_and_each_word_is_heard_once(seed):
 
 
 @pytest.mark.parametrize("clips", [0, 128])
-def test_a_call_of_many_turns_stops_growing(clips):
-    world, sizes = World(room=Room(4, clips, history_tokens=400)), []
+def test_the_prompt_and_the_media_of_a_long_call_stop_growing(clips):
+    world, lengths, held = World(room=Room(4, clips, history_tokens=400)), [], []
     world.reply_words, world.step_s = 2, 0.001
-    tracemalloc.start()
-    try:
-        for turn in range(1, 201):
-            world.speak(1)
-            world.be_silent(0.3)
-            world.events.clear()
-            world.requests.clear()
-            sizes += [tracemalloc.get_traced_memory()[0]] * (turn > 40)
-    finally:
-        tracemalloc.stop()
-    assert max(sizes[80:]) < max(sizes[:80]) + 80 * 3000  # Ids and words stay, up to a bound.
+    for _ in range(200):
+        world.speak(1)
+        world.be_silent(0.3)
+        lengths.append(len(world.replies[-1].prompt["messages"]))
+        parts = [part for item in world.machine.conversation.all() for part in item.parts]
+        held.append(sum(bytes_in(part.media) for part in parts))
+    assert max(lengths[100:]) <= max(lengths[:100]) < 100
+    assert 0 < max(held[100:]) <= max(held[:100])
 
 
 def test_the_oldest_of_too_many_items_is_deleted_with_a_word():

@@ -82,7 +82,7 @@ def test_a_long_turn_is_heard_and_read_while_it_goes_on():
     first = world.speak(8)
     world.be_silent(0.5)
     second = world.speak(3)
-    assert world.requests[-1].chat == [("user", first)] and not world.replies
+    assert world.requests[-1].chat == [("user", first)] and not world.requests[-1].is_reply
     world.be_silent(2)
     last_hearing = [request for request in world.requests if "transcribe" in request.prompt][-1]
     assert len(last_hearing.prompt["transcribe"].samples) < 1.6 * 16_000

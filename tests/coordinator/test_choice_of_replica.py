@@ -81,3 +81,15 @@ def test_a_videos_sound_is_kept_by_the_setting_of_the_device_in_use(write_yaml, 
     coordinator.submit(Ticket("r", 0, print), parse_prompt(prompt), [SamplingParams()])
     (opening,) = sent.get(timeout=10)
     assert (opening.prompt.media["video"][0].audio is not None) == (device == "cuda")
+
+
+def test_a_call_stays_on_its_replica_however_busy_that_is(simulation):
+    def in_call():
+        ticket = Ticket("call", 0, lambda *_: None, conversation="call")
+        prompt = replace(parse_prompt({"prompt_token_ids": [1]}), modalities=["text"])
+        simulation.coordinator.submit(ticket, prompt, [SamplingParams(max_tokens=3)] * 3)
+        return ticket.attempts[0].hop.replica
+
+    assert in_call() == 0
+    simulation.settle(ticks=1)
+    assert [in_call() for _ in range(6)] == [0] * 6

@@ -14,6 +14,7 @@ import torch
 from helpers import ROOT, chat, media, transformers_tokens
 from PIL import Image
 from serving import serving
+from toy_call import audio_of, sentence, until
 from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
 from omni_runtime import AsyncOmni, Omni, SamplingParams
@@ -250,3 +251,15 @@ def test_greedy_tokens_equal_transformers(omni, processor, real_media):
                 replies[chunk.request_id] += chunk.token_ids
         assert thinker._engine.scheduler.num_preemptions > before
         assert list(replies.values()) == [expected[index][1] for index in pair]
+
+
+def test_a_call_hears_each_turn_and_keeps_its_cache(omni):
+    with omni.call(
+        turn_detection="server_vad", sampling_params_list=SamplingParams(max_tokens=12)
+    ) as call:
+        for _ in range(2):
+            call.send(audio=sentence())
+            events = until(call, "reply_ended")
+            (heard,) = (event.text for event in events if event.type == "heard")
+            assert "sunny and warm tomorrow" in heard and audio_of(events).std() > 0.01
+    assert events[-1].metrics["num_cached_tokens"] >= 16
