@@ -71,7 +71,8 @@ class Caller:
         self._emit("speech_started", start_ms=milliseconds_in(self._open.start))
 
     def _emit_stop(self) -> None:
-        self._emit("speech_stopped", **_span(self._open))
+        last_word = milliseconds_in(self.taker.speech_end)
+        self._emit("speech_stopped", **_span(self._open), speech_end_ms=last_word)
 
     def take(self, frame: Frame) -> Signal | None:
         signal, utterance = self.taker.take(frame), self._open
@@ -140,6 +141,8 @@ class Caller:
             self._finish(self._unheard.popleft())
         if self._needs_words:
             self._open.hear(self._settings, self._usual_language)
+            if self._settings.tells_phrases and (words := self._open.take_sure_words()):
+                self._emit("phrase", text=words)
 
     def _finish(self, utterance: Utterance) -> None:
         self._usual_language = utterance.language or self._usual_language

@@ -16,6 +16,7 @@ PLAIN_EVENTS = frozenset(
 )
 """What `omni.call` gives. A server, which mirrors the conversation, also gets these:
 
+    phrase          `text` is more words of a turn that is going on. `heard` will begin with them.
     committed       The caller's sound became `item`. `item_added` follows.
     cleared         The sound that was not yet committed was thrown away.
     idle            No one spoke from `start_ms` to `end_ms`. That silence is committed next.
@@ -54,6 +55,8 @@ class CallEvent:
     start_ms: int = 0
     """In the sound that was sent. `speech_stopped` and `heard` have both."""
     end_ms: int = 0
+    speech_end_ms: int = 0
+    """On `speech_stopped`: where the last word ended. `end_ms` has the pause after it too."""
     delay_ms: dict[str, float] = field(default_factory=dict)
     """From the caller's last word to the reply's first sound, or its first text if it is not
     spoken: the parts, and their `total`. That event has it, and so has `reply_ended`."""

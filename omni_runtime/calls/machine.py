@@ -187,8 +187,9 @@ class CallMachine:
 
     def clear(self) -> None:
         self._take_the_rest()
+        item_id = self._caller.so_far().id
         self._caller.clear()
-        self._emit("cleared")
+        self._emit("cleared", item_id=item_id)
 
     def add_item(self, item: Item, after: str | None = None) -> None:
         if item.id == self._caller.so_far().id:

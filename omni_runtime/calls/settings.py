@@ -64,6 +64,8 @@ class CallSettings:
     """False if the call only transcribes."""
     transcribes: bool = True
     """Whether `heard` events are wanted."""
+    tells_phrases: bool = False
+    """Whether `phrase` events are."""
     language: str | None = None
     hint: str | None = None
     """Names and spellings that the caller may say."""

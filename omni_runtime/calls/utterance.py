@@ -61,6 +61,7 @@ class Utterance:
         self._last: Stretch | None = None
         """Up to the pause that is going on."""
         self._sound: Audio | None = None
+        self._num_taken = 0
 
     def add(self, samples: np.ndarray) -> None:
         self._pieces.append(samples)
@@ -90,11 +91,14 @@ class Utterance:
         last, self._last, self._sound = self._last, None, None
         if last is None:
             return
-        is_long = last.end - last.start >= samples_in(LEAST_STRETCH_MS)
-        if keeps_phrases and is_long and self.end - last.end >= samples_in(LEAST_PAUSE_MS):
+        if keeps_phrases and self._is_phrase(last):
             self._phrases.append(last)
         elif last.request:
             self._ports.abort(last.request)
+
+    def _is_phrase(self, last: Stretch) -> bool:
+        is_long = last.end - last.start >= samples_in(LEAST_STRETCH_MS)
+        return is_long and self.end - last.end >= samples_in(LEAST_PAUSE_MS)
 
     def drop(self) -> None:
         for stretch in self._stretches():
@@ -138,11 +142,22 @@ class Utterance:
     @property
     def text(self) -> str:
         """What has been heard so far."""
-        text = ""
-        for stretch in self._stretches():
-            if stretch.is_heard and (words := stretch.text.strip()):
-                text += f" {words}" if text and text[-1] < _UNSPACED_FROM else words
-        return text
+        return _words_of(self._stretches())
+
+    def take_sure_words(self) -> str:
+        """The new words of its phrases, which stand whether or not the caller goes on."""
+        is_last_sure = self._last and self._is_phrase(self._last)
+        sure = _words_of(self._stretches() if is_last_sure else self._phrases)
+        words, self._num_taken = sure[self._num_taken :], len(sure)
+        return words
+
+
+def _words_of(stretches: list[Stretch]) -> str:
+    text = ""
+    for stretch in stretches:
+        if stretch.is_heard and (words := stretch.text.strip()):
+            text += f" {words}" if text and text[-1] < _UNSPACED_FROM else words
+    return text
 
 
 def _tells_its_language(stretch: Stretch) -> bool:

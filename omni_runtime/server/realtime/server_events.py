@@ -29,6 +29,8 @@ class ServerEvents:
         self._session, self._request_id, self._expires_at = session, request_id, expires_at
         self._metrics, self._conversation_id = metrics, new_id("conv")
         self._responses: dict[str, Response] = {}
+        self._told: dict[str, str] = {}
+        """The words that have gone out, of each turn that is not yet heard to its end."""
         self.voice_heard: str | None = None
 
     def about_session(self, kind: str) -> Event:
@@ -71,6 +73,7 @@ class ServerEvents:
         assert event.error
         error, order = as_api_error(event.error, self._request_id), event.tag
         if event.item_id:
+            self._told.pop(event.item_id, None)
             about = {"item_id": event.item_id, "content_index": 0}
             return {"type": f"{_HEARD}.failed", **about, **error.body()}
         if order is None:
@@ -90,12 +93,14 @@ class ServerEvents:
             case "speech_started":
                 yield {"type": f"{_BUFFER}.speech_started", **about, **start}
             case "speech_stopped":
+                end["speech_end_ms"] = event.speech_end_ms
                 yield {"type": f"{_BUFFER}.speech_stopped", **about, **end}
             case "idle":
                 yield {"type": f"{_BUFFER}.timeout_triggered", **about, **start, **end}
             case "committed":
                 yield {"type": f"{_BUFFER}.committed", **about, **previous}
             case "cleared":
+                self._told.pop(event.item_id, None)
                 yield {"type": f"{_BUFFER}.cleared"}
             case "item_added" if event.item:
                 for kind in ("added", "done"):
@@ -105,10 +110,13 @@ class ServerEvents:
                 yield {"type": "conversation.item.deleted", **about}
             case "item_truncated":
                 yield {"type": "conversation.item.truncated", **about, "content_index": 0, **end}
+            case "phrase":
+                self._told[event.item_id] = self._told.get(event.item_id, "") + event.text
+                yield {"type": f"{_HEARD}.delta", **about, "content_index": 0, "delta": event.text}
             case "heard":
                 about["content_index"] = 0
-                if event.text:
-                    yield {"type": f"{_HEARD}.delta", **about, "delta": event.text}
+                if rest := event.text.removeprefix(self._told.pop(event.item_id, "")):
+                    yield {"type": f"{_HEARD}.delta", **about, "delta": rest}
                 usage = {"type": "duration", "seconds": (event.end_ms - event.start_ms) / 1000}
                 about |= {"transcript": event.text, "usage": usage}
                 yield {"type": f"{_HEARD}.completed", **about}

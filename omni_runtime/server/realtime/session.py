@@ -198,6 +198,7 @@ class Session(Fields):
             turn_detection=self.audio.input.turn_detection,
             replies=self.type == "realtime",
             transcribes=heard is not None,
+            tells_phrases=heard is not None and heard.delay in ("minimal", "low"),
             language=heard.only_language if heard else None,
             hint=heard.hint if heard else None,
         )

@@ -137,6 +137,20 @@ def test_a_spoken_turn(server, detection):
         assert f'omni_call_delay_seconds_count{{model_name="omni",part="{part}"}}' in metrics
 
 
+def test_a_low_delay_gives_each_phrase_while_the_caller_goes_on(server):
+    with calling(server, listening(transcription={"delay": "low"})) as line:
+        line.append(speech(), silence(0.35))
+        started, first = line.until(f"{HEARD}.delta")
+        line.append(speech(), silence(1))
+        events = line.until()
+    assert first["item_id"] == started["item_id"]
+    deltas = [first["delta"], *(event["delta"] for event in of_type(events, f"{HEARD}.delta"))]
+    assert len(deltas) == 2
+    assert "".join(deltas) == of_type(events, f"{HEARD}.completed")[0]["transcript"]
+    (stopped,) = of_type(events, "speech_stopped")
+    assert stopped["speech_end_ms"] == pytest.approx(2 * len(speech()) / 24 + 350, abs=200)
+
+
 def test_push_to_talk_waits_to_be_asked(server):
     with calling(server, listening(turn_detection=None)) as line:
         line.append(speech(), speech())
