@@ -47,7 +47,10 @@ def as_api_error(error: Exception, request_id: str) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, InputError):
-        return ApiError(str(error).removeprefix("prompt 0: "))
+        problem = str(error).removeprefix("prompt 0: ")
+        if error.is_too_long:  # Some clients know it by the code, and some by these words.
+            return ApiError(f"the prompt is too long: {problem}", code="context_length_exceeded")
+        return ApiError(problem)
     for kind, status, code in _ENGINE_ERRORS:
         if isinstance(error, kind):  # The stage has logged its traceback.
             logger.error("Request %s failed: %s", request_id, str(error).removeprefix("prompt 0: "))

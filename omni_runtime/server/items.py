@@ -77,7 +77,8 @@ def chat_part(part: Any, place: str = "part") -> dict[str, Any]:
         return {"type": "image_url", "image_url": image}
     if kind == "input_file":
         data = _string(part, "file_url" if part.get("file_url") else "file_data", place)
-        return {"type": "file", "file": {"file_data": data, "filename": part.get("filename")}}
+        file = {"file_data": data, "filename": part.get("filename")}
+        return {"type": "file", "file": file, "detail": part.get("detail")}
     if kind == "input_audio" and kind in part:
         return {"type": kind, kind: part[kind]}
     return {"type": "text", "text": _string(part, _WORDS[kind], place)}

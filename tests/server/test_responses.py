@@ -1,6 +1,7 @@
 """The Responses API."""
 
 import base64
+import io
 import json
 
 import openai
@@ -8,6 +9,7 @@ import pytest
 from client_calls import picture
 from openai.types.responses import Response
 from openai_types import valid, valid_events
+from PIL import Image
 from server_stages import Parrot, parrot_engine
 from serving import serving
 from toy_stages import call_word
@@ -189,15 +191,40 @@ def test_earlier_turns_count_towards_a_requests_size(server):
         assert post(small, "b" * 4000, previous_response_id=first).status_code == 413
 
 
+def test_truncation_drops_the_oldest_turns_with_their_media(server):
+    def turn(number):
+        Image.new("RGB", (number, 1)).save(file := io.BytesIO(), "png")
+        url = f"data:;base64,{base64.b64encode(file.getvalue()).decode()}"
+        call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+        result = {"type": "function_call_output", "call_id": "c", "output": str(number)}
+        return [*message(type="input_image", image_url=url), call, result]
+
+    def fitting(count, **fields):
+        question = {"role": "user", "content": f"fit {count}"}
+        return post(server, [*history, question], instructions="Stay.", **fields)
+
+    history = [item for number in range(1, 10) for item in turn(number)]
+    assert valid(Response, fitting(9, truncation="auto")).output_text == "fit 9 "
+    assert [each[1] for each in seen()] == ["Stay.", "image", "", "8", "image", "", "9", "fit 9"]
+    images = Parrot.requests[-1].prompt.media["image"]
+    assert [image.shape[1] for image in images] == [8, 9]
+    for refused in (fitting(9), fitting(1, truncation="auto")):
+        error = refused.json()["error"]
+        assert (refused.status_code, error["code"]) == (400, "context_length_exceeded")
+
+
 def test_formats_and_hints(server):
     text = {"format": {"type": "json_schema", "name": "n", "schema": {"type": "integer"}}}
-    hints = {"truncation": "auto", "reasoning": {"effort": "low", "summary": "auto"}}
+    hints = {
+        "context_management": [{"type": "compaction"}],
+        "reasoning": {"effort": "low", "summary": "auto"},
+    }
     hints |= {"include": ["reasoning.encrypted_content"], "text": text | {"verbosity": "low"}}
     response = post(server, max_output_tokens=9, **hints)
     assert valid(Response, response).text.format.schema_ == {"type": "integer"}
     sampling = Parrot.requests[-1].sampling
     assert (sampling.structured_outputs.json, sampling.max_tokens) == ('{"type": "integer"}', 9)
-    ignored = "truncation, text.verbosity, reasoning.summary, reasoning.effort"
+    ignored = "context_management, text.verbosity, reasoning.summary, reasoning.effort"
     assert response.headers["x-ignored-fields"] == ignored
 
 

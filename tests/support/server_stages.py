@@ -55,6 +55,8 @@ class Parrot(Writer):
         text = prompt.text or "".join(p.get("text", "") for p in prompt.messages[-1]["content"])
         if text == "refuse":
             raise InputError("the parrot refuses")
+        if text.startswith("fit ") and len(prompt.messages) > int(text.split()[1]):
+            raise InputError("the parrot cannot remember so much").as_too_long()
         if text.startswith("raise "):
             raise RuntimeError(text)
         return text.split() or ["ok"]

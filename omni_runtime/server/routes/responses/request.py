@@ -30,13 +30,14 @@ class ResponseRequest(ConversationFields):
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
         | {"max_tool_calls"}  # It counts only calls of the tools that OpenAI runs itself.
     )
-    hints: ClassVar = {"truncation": ("disabled",), "context_management": ([],)}
+    hints: ClassVar = {"context_management": ([],)}
     lacking: ClassVar = {"background": (False,), "conversation": (), "prompt": (), "moderation": ()}
 
     input: str | list[Any] = Field(default=[])
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] = Field(default={})
     include: list[str] = Field(default=[])
     max_output_tokens: int | None = Field(default=None, ge=1)
@@ -84,7 +85,7 @@ class ResponseRequest(ConversationFields):
         """The fields that a response has from its request."""
         check_small("metadata", self.metadata)
         check_small("text", text := {"format": self.text.format or {"type": "text"}})
-        same = {"model", "instructions", "previous_response_id", "store", "metadata"}
+        same = {"model", "instructions", "previous_response_id", "store", "metadata", "truncation"}
         return self.model_dump(include=same | {"max_output_tokens", "top_logprobs"}) | {
             "temperature": first_stage.temperature,
             "top_p": first_stage.top_p,
@@ -93,7 +94,6 @@ class ResponseRequest(ConversationFields):
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "text": text,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
-            "truncation": "disabled",
             "background": False,
         }
 

@@ -1,7 +1,8 @@
 """POST /v1/responses: the response, whole or as server-sent events."""
 
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import aclosing, closing
+from functools import partial
 from typing import Any
 
 import pydantic_core
@@ -13,6 +14,7 @@ from ...transport.encoding import json_pieces, named_event, off_loop_if_large, t
 from ...transport.exchange import Exchange
 from .events import Event, ResponseBuilder
 from .request import ResponseRequest
+from .truncation import shortened_to_fit
 
 _WRITE_BYTES = 2**16
 
@@ -35,7 +37,10 @@ async def responses(service: Service, exchange: Exchange) -> None:
     )
     previous_id = request.previous_response_id
     with closing(builder), store.draft(exchange.caller, builder.id, previous_id) as draft:
-        async with service.generate(exchange, prompt, sampling, "resp") as deltas:
+        generate = partial(service.generate, exchange, sampling=sampling, kind="resp")
+        may_shorten = request.truncation == "auto"
+        run = aclosing(shortened_to_fit(generate, prompt)) if may_shorten else generate(prompt)
+        async with run as deltas:
             del request, earlier, items, given, prompt  # They hold the media.
             async for delta in deltas:
                 if unstored:  # Only now: a request that is refused must push out no other.
