@@ -45,6 +45,7 @@ def test_each_flag_reaches_its_setting(serve, tmp_path, monkeypatch):
     flags = """--served-model-name a b --served-model-name c --allowed-origins HTTPS://App.test/ *
         --allowed-local-media-path . --allowed-media-domains *.cdn.test --media-timeout 1.5
         --allowed-media-networks 127.0.0.1/32 ::1 --max-request-bytes 5 --total-request-bytes 6
+        --max-calls 2 --call-timeout 3 --call-idle-timeout 4
         --drain-timeout 0 --stage-overrides {"0":{"a":1,"b":[2]}} --set stage_0_a=3"""
     overrides, settings = serve(*flags.split(), "--api-key", " k\n")
     assert overrides == {"stage_0_a": 3, "stage_0_b": [2]}
@@ -58,6 +59,9 @@ def test_each_flag_reaches_its_setting(serve, tmp_path, monkeypatch):
         "max_request_bytes": 5,
         "total_request_bytes": 6,
         "media_timeout": 1.5,
+        "max_calls": 2,
+        "call_timeout": 3,
+        "call_idle_timeout": 4,
         "drain_timeout": 0,
     }
 

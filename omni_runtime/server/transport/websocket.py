@@ -3,19 +3,20 @@
 import asyncio
 from typing import Any
 
+from uvicorn.protocols.utils import ClientDisconnected
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import Frame
 
 PING_INTERVAL_S, PING_TIMEOUT_S = 20, 40
 _LINGER_S = 2
-_MOST_FRAGMENTS = 20_000
-_PINGS_A_SECOND, _MOST_PINGS_AHEAD = 10, 100
+# Pings, pongs and short fragments never reach the app, which paces all else.
+_SCRAPS_A_SECOND, _MOST_SCRAPS_AHEAD, _SHORT_BYTES = 20, 1000, 512
 
 
 class WebSocket(WebSocketsSansIOProtocol):
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
-        self._heard_at = self._pings_due = 0.0
+        self._heard_at = self._scraps_due = 0.0
         self._last_timer: asyncio.TimerHandle | None = None
 
     def data_received(self, data: bytes) -> None:
@@ -32,27 +33,30 @@ class WebSocket(WebSocketsSansIOProtocol):
             self.transport.abort()
 
     def handle_cont(self, event: Frame) -> None:
-        """The limit on a message's size does not count its fragments."""
-        if len(self.frames) < _MOST_FRAGMENTS:
+        if event.fin or len(event.data) > _SHORT_BYTES or self._allows_scrap():
             super().handle_cont(event)
-        else:
-            self.transport.abort()
 
     def handle_ping(self) -> None:
-        if self._allows_ping():
+        if self._allows_scrap():
             super().handle_ping()
 
     def handle_pong(self, event: Frame) -> None:
-        if self._allows_ping():
+        if self._allows_scrap():
             super().handle_pong(event)
 
-    def _allows_ping(self) -> bool:
-        """They never reach the app, which paces all else."""
+    def _allows_scrap(self) -> bool:
         now = self.loop.time()
-        self._pings_due = max(self._pings_due, now) + 1 / _PINGS_A_SECOND
-        if (self._pings_due - now) * _PINGS_A_SECOND > _MOST_PINGS_AHEAD:
+        self._scraps_due = max(self._scraps_due, now) + 1 / _SCRAPS_A_SECOND
+        if (self._scraps_due - now) * _SCRAPS_A_SECOND > _MOST_SCRAPS_AHEAD:
             self.transport.abort()
         return not self.transport.is_closing()
+
+    async def send(self, message: Any) -> None:
+        """After a close for a bad frame, uvicorn would take this for a fault of the app's."""
+        await self.writable.wait()
+        if self.close_sent:
+            raise ClientDisconnected
+        await super().send(message)
 
     def shutdown(self) -> None:
         """A call closes its own socket, after the reply that it owes."""

@@ -14,7 +14,6 @@ from realtime_lines import (
     kinds,
     message,
     of_type,
-    partner_engine,
     said,
     silence,
     sound_in,
@@ -44,8 +43,8 @@ WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object
 
 
 @pytest.fixture(scope="module")
-def server():
-    with partner_engine() as omni, serving(omni) as server:
+def server(omni):
+    with serving(omni) as server:
         yield server
 
 
