@@ -117,7 +117,10 @@ def test_images_are_under_the_rules_for_media(locked, folder):
 
     with calling(locked, key=KEY) as line:
         line.add(picture(folder / "open/a.png"))
-        for url, problem in ((folder / "b.png", "not under"), (f"{locked.url}/", "public")):
+        for url, problem in (
+            (folder / "b.png", "not under"),
+            (f"{locked.url}/", "private address"),
+        ):
             for kind, fields in (
                 ("conversation.item.create", {"item": picture(url)}),
                 ("response.create", {"response": {"input": [picture(url)]}}),
