@@ -22,10 +22,12 @@ FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     *("--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"),
 ]
-# Notes each piece of sound that the page schedules or stops, what it records, and each device.
+# Notes each piece of sound that the page schedules or stops, what it records or sends in a call,
+# and each device.
 SPY = """
 window.scheduled = [];
 window.tracks = [];
+window.sent = [];
 const { start, stop } = AudioBufferSourceNode.prototype;
 AudioBufferSourceNode.prototype.start = function (when) {
   const [rate, samples] = [this.context.sampleRate, this.buffer.getChannelData(0)];
@@ -34,7 +36,7 @@ AudioBufferSourceNode.prototype.start = function (when) {
   start.call(this, when);
 };
 AudioBufferSourceNode.prototype.stop = function () {
-  this.note.stopped = true;
+  this.note.stopped = this.context.currentTime * this.context.sampleRate;
   stop.call(this);
 };
 const record = MediaRecorder.prototype.start;
@@ -43,9 +45,16 @@ MediaRecorder.prototype.start = function () {
   this.addEventListener("dataavailable", ({ data }) => (recordedBytes += data.size));
   record.call(this, 100);
 };
+const { send } = WebSocket.prototype;
+WebSocket.prototype.send = function (text) {
+  window.socket = this;
+  sent.push(JSON.parse(text));
+  send.call(this, text);
+};
 const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
 navigator.mediaDevices.getUserMedia = async (wanted) => {
   const stream = await open(wanted);
+  window.wanted = wanted;
   tracks.push(...stream.getTracks());
   return stream;
 };

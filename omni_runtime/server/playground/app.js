@@ -1,5 +1,6 @@
 // Joins the page's parts: what its main buttons do, and that only one thing sounds at a time.
 
+import { call, hangUp, isCalling, startCall, tell } from "./call/panel.js";
 import { answer } from "./chat/chat.js";
 import { hasDraft, readDraft, restoreDraft, takeDraft } from "./chat/editor.js";
 import { finishRecording } from "./chat/recorder.js";
@@ -30,6 +31,7 @@ function setActivity(text = activity) {
 /** Silences all but `spared`. Resolves once the last reply has its place in the conversation. */
 async function stop(spared) {
   for (const media of replays()) if (media !== spared) media.pause();
+  call?.interrupt();
   answering?.aborter.abort();
   await answering?.done;
 }
@@ -42,14 +44,32 @@ async function send() {
   if (!hasDraft()) return;
   // A message that the server has not yet taken comes back to the editor, and goes with this one.
   await stop();
+  if (isCalling()) return sayInCall();
+  await hangUp(); // A call may still be learning which of its last words were heard.
   if (!hasDraft()) return;
+  tell("");
   const aborter = new AbortController();
   answering = { aborter, done: answer(takeDraft(), settings, aborter.signal, setActivity) };
 }
 
+async function sayInCall() {
+  if (!call) return; // It is still being dialled, and the message stays in the editor.
+  showError("");
+  const draft = takeDraft();
+  if (!(await call.say(draft))) restoreDraft(draft);
+}
+
+async function dial() {
+  const settings = readSettings();
+  if (!settings) return;
+  allowSound();
+  await Promise.all([restored, finishRecording(), stop()]);
+  startCall(settings);
+}
+
 async function newChat() {
-  await restored;
-  await stop();
+  await Promise.all([restored, hangUp(), stop()]);
+  tell("");
   clearTurns();
   setActivity();
   showError("");
@@ -90,6 +110,7 @@ document.addEventListener("play", ({ target }) => target.controls && stop(target
 for (const type of ["play", "pause"]) document.addEventListener(type, () => setActivity(), true);
 // Or the two recorders would record the reply.
 for (const id of ["stop", "microphone", "camera"]) byId(id).addEventListener("click", () => stop());
+byId("call").onclick = dial;
 byId("new-chat").onclick = newChat;
 
 const restored = restore();

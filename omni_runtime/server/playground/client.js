@@ -18,7 +18,7 @@ export class ServerError extends Error {
 
 let apiKey = recall("api-key") ?? "";
 
-export const hasKey = () => apiKey !== "";
+export const getKey = () => apiKey;
 
 export function setKey(key) {
   apiKey = key;

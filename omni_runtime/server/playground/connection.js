@@ -1,6 +1,6 @@
 // Keeps asking the server what it serves and how it is, and asks the user for its key.
 
-import { fetchJson, hasKey, setKey } from "./client.js";
+import { fetchJson, getKey, setKey } from "./client.js";
 import { byId, setText, showError } from "./dom.js";
 import { offerVoices } from "./settings.js";
 import { clearStages, showStages } from "./stages.js";
@@ -85,5 +85,5 @@ dialog.querySelector("form").onsubmit = (event) => {
 };
 byId("key-cancel").onclick = () => dialog.close();
 byId("change-key").onclick = askForKey;
-byId("change-key").hidden = !hasKey();
+byId("change-key").hidden = !getKey();
 document.addEventListener("visibilitychange", () => document.hidden || watchServer());

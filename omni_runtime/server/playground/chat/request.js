@@ -6,7 +6,7 @@ import { turns } from "../conversation/turns.js";
 const SPARE_BYTES = 1000; // For the request's other fields.
 const MESSAGE_BYTES = 100;
 // The server numbers the files of each kind through the whole request.
-const NUMBERED_FILE = /\b(image|audio|video|file) (\d+)(?: \(.*?\)(?=: ))?(: )?/;
+const NUMBERED_FILE = /\b(image|audio|video) (\d+)(: )?|page \d+ of a PDF/;
 
 export const megabytes = (bytes) => `${Number((bytes / 1e6).toPrecision(3))} MB`;
 
@@ -57,9 +57,20 @@ export function traceToFile(error, question) {
     return [size ?? error.message, culprit];
   }
   const [found, kind, index, colon] = (error.status === 400 && NUMBERED_FILE.exec(error.message)) || [];
-  const named = found && sent.filter((each) => each.kind === kind)[index];
-  if (!named) return [error.message];
-  return [error.message.replace(found, () => named.name + (colon ?? "")), colon && named];
+  const suspects = found ? filesNumbered(kind, Number(index), error.message, question) : [];
+  if (!suspects.length) return [error.message];
+  const names = suspects.map(({ name }) => name).join(" or ");
+  const message = error.message.replace(found, () => (kind ? names : `${names}, ${found}`) + (colon ?? ""));
+  return [message, suspects.length === 1 && (colon || !kind) ? suspects[0] : undefined];
+}
+
+/** A PDF counts among the images: as one at first, and later as its pages, whose number is not known here. */
+function filesNumbered(kind, index, message, question) {
+  const isPdf = (each) => each.kind === "file";
+  const counted = sentAttachments().filter((each) => each.kind === kind || (kind === "image" && isPdf(each)));
+  if (kind && !counted.slice(0, index).some(isPdf)) return counted.slice(index, index + 1);
+  const likeliest = message.includes("PDF") ? "file" : "image";
+  return question.attachments.filter((each) => each.kind === likeliest);
 }
 
 /** `heard` covers the whole request. Each clip is in it, but of the videos only those with sound. */
