@@ -72,11 +72,12 @@ class HandOver(ABC):
 
     @abstractmethod
     def advance(
-        self, hidden: list[torch.Tensor], num_shown: int, finish_reason: str | None
+        self, hidden: list[torch.Tensor], shown: range, finish_reason: str | None
     ) -> dict[str, Any]:
         """The tensors to send after a step, given the next states from `hidden_from` on.
 
-        Tokens from position `num_shown` on may still turn out to be a stop string.
+        `shown` has the positions of the reply's text so far. The reply's tokens before it are
+        reasoning, and those after it may still turn out to be a stop string or a call.
         """
 
 
@@ -104,7 +105,14 @@ class Family(ABC):
 
     @abstractmethod
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
-        """Apply the chat template, ending where the assistant's reply begins."""
+        """Apply the chat template, ending where the assistant's reply begins.
+
+        `options` may hold `tools`, and messages `tool_calls`, as transformers takes them.
+        """
+
+    def usual_system_prompt(self, spoken: bool) -> str:
+        """What a description of tools must follow, if the caller gave no system message."""
+        return ""
 
     def item_options(self, kind: str, prompt: Prompt) -> dict[str, Any]:
         """All that an item's rows depend on, besides its content."""
@@ -167,8 +175,9 @@ class Family(ABC):
 
     def check_options(self, options: dict[str, Any]) -> None:
         valid = (*self.processor_keys, HEAR_VIDEOS)
-        for key in options:
-            if key not in valid:
+        for key, value in options.items():
+            # Clients send it to every model, and one that never thinks does as it asks.
+            if key not in valid and (key, value) != ("enable_thinking", False):
                 hint = suggest(key, valid)
                 raise InputError(f"mm_processor_kwargs: unknown key '{key}'; {hint}")
 

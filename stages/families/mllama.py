@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from .family import Look, MediaItem, ModelInput, Rows
 from .llava_onevision import LLAVA_RENAMES
 from .modules import IN_EIGHT_BITS, channels_first
 from .text_config import decoder_config
-from .transformers_family import TransformersFamily, text_of
+from .transformers_family import TransformersFamily, text_of, tool_variables
 
 _INPUT_ONLY_TOKENS = 8  # The image's is among them.
 
@@ -39,8 +40,26 @@ class Mllama(TransformersFamily):
         self._encoder = self.load_encoder(MllamaModel, config)
 
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
-        """The published template would print a system message's list of parts as it is."""
-        return self.apply_template([text_of(m) if _is_plain_system(m) else m for m in messages])
+        """The published template would print a system message's list of parts as it is.
+
+        So it would a tool's result, and the message in which it sets the tools.
+        """
+        variables = tool_variables(messages, options)
+        if variables or any("tool_calls" in message for message in messages):
+            turns = [self._as_text(message) for message in messages]
+        else:
+            turns = [text_of(m) if _is_plain_system(m) else m for m in messages]
+        return self.apply_template(turns, **variables)
+
+    def _as_text(self, message: dict[str, Any]) -> dict[str, Any]:
+        runs = groupby(message["content"], lambda part: part["type"])
+        texts = (
+            text_of({"content": list(parts)})["content"]
+            if kind == "text"
+            else self.markers[kind] * len(list(parts))
+            for kind, parts in runs
+        )
+        return message | {"content": "".join(texts)}
 
     def looks(self, pixels: np.ndarray, options: dict[str, Any], detail: str) -> list[Look]:
         return [Look({"one_tile": detail == "low"})]

@@ -8,7 +8,7 @@ from omni_runtime.stage import Prompt
 from .family import Rendered
 from .text_config import decoder_config
 from .text_guard import exposed
-from .transformers_family import TransformersFamily, text_of
+from .transformers_family import TransformersFamily, text_of, tool_variables
 
 
 class TextModel(TransformersFamily):
@@ -30,7 +30,7 @@ class TextModel(TransformersFamily):
         for turn in turns:
             if turn["role"] == "assistant":  # The template drops the reasoning of earlier replies.
                 turn["content"] = exposed(turn["content"], ("<think>", "</think>"))
-        return self.apply_template(turns, **variables)
+        return self.apply_template(turns, **variables, **tool_variables(messages, options))
 
     def adds_special_tokens(self, prompt: Prompt) -> bool:
         return not isinstance(prompt, Rendered)

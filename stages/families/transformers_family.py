@@ -100,7 +100,7 @@ class TransformersFamily(Family):
         return normalised(processor, pixels.to(self._device)).to(self.decoder.dtype)
 
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
-        return self.apply_template(messages)
+        return self.apply_template(messages, **tool_variables(messages, options))
 
     def apply_template(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         if not self.processor.chat_template:
@@ -168,6 +168,15 @@ class TransformersFamily(Family):
         runs = (self.tokenise(item.text) for item in in_order)
         pieces = [next(runs) if token in queues else [token] for token in token_ids]
         return [token for piece in pieces for token in piece], in_order
+
+
+def tool_variables(messages: list[dict[str, Any]], options: dict[str, Any]) -> dict[str, Any]:
+    if "tools" not in options:
+        return {}
+    # Llama's template sets the tools in the first message after the system's, as if a user's.
+    roles = [message["role"] for message in messages]
+    in_user_message = "user" in roles[roles[0] == "system" :][:1]
+    return {"tools": options["tools"], "tools_in_user_message": in_user_message}
 
 
 def text_of(message: dict[str, Any]) -> dict[str, Any]:

@@ -146,7 +146,7 @@ class PiperTalker(PiperStage[TalkerHalf, Frames, _Text]):
 
     def receive(self, chunk: Chunk) -> None:
         speech = self.speeches[chunk.request_id]
-        for piece in speech.segmenter.feed(chunk.text, chunk.last):
+        for piece in speech.segmenter.feed(chunk.text, chunk.last or chunk.flush):
             if speech.opening is not None and len(speech.opening) < ENOUGH_CHARACTERS:
                 speech.opening += f"{piece.text} "
                 language = self._guesser.guess(speech.opening)

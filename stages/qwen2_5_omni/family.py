@@ -54,11 +54,14 @@ class QwenOmni(Qwen2VL):
         return size["shortest_edge"], size["longest_edge"]
 
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
-        text = self.apply_template(messages)
+        text = super().render(messages, options, spoken)
         before, default, after = text.partition(f"system\n{_PLAIN_SYSTEM_PROMPT}")
         if spoken and default and messages[0]["role"] != "system" and "\n" not in before:
             return f"{before}system\n{_SPEAKING_SYSTEM_PROMPT}{after}"
         return text
+
+    def usual_system_prompt(self, spoken: bool) -> str:
+        return _SPEAKING_SYSTEM_PROMPT if spoken else _PLAIN_SYSTEM_PROMPT
 
     def prepare_item(self, kind: str, content: Any, options: dict[str, Any]) -> PositionedItem:
         if kind == "audio":

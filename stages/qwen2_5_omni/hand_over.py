@@ -24,21 +24,31 @@ class RowHandOver(HandOver):
         self._num_sent = 0
 
     def advance(
-        self, hidden: list[torch.Tensor], num_shown: int, finish_reason: str | None
+        self, hidden: list[torch.Tensor], shown: range, finish_reason: str | None
     ) -> dict[str, Any]:
         self._unsent += hidden
-        start, count = self._num_sent, min(len(self._unsent), num_shown - self._num_sent)
+        tensors: dict[str, Any] = {}
+        if not self._num_sent:
+            tensors = self._prompt_rows(self._take(self._sequence.prompt_length))
+        self._take(shown.start)  # Reasoning.
+        if len(rows := self._take(shown.stop)):
+            tensors["reply"] = rows
+        return tensors
+
+    def _take(self, until: int) -> torch.Tensor:
+        start, count = self._num_sent, min(len(self._unsent), until - self._num_sent)
         if count <= 0:
-            return {}
+            return torch.empty(0)
         rows = self._embed(self._sequence.token_ids[start : start + count])
         states, self._unsent = torch.stack(self._unsent[:count]), self._unsent[count:]
         self._num_sent += count
-        if start:
-            return {"reply": rows + states}
-        for position, media in self._sequence.embeddings:
+        for position, media in () if start else self._sequence.embeddings:
             rows[position : position + len(media)] = 0
+        return rows + states
+
+    def _prompt_rows(self, rows: torch.Tensor) -> dict[str, Any]:
         return {
-            "prompt": rows + states,
+            "prompt": rows,
             "positions": self._sequence.positions,
             "cue_ids": torch.tensor(self._cue_ids),
             "cues": self._embed(self._cue_ids),

@@ -105,8 +105,10 @@ class QwenOmniTalker(EngineStage[_Speech]):
 
     def receive(self, chunk: Chunk) -> None:
         speech = self._live[chunk.request_id]
+        if speech.input_ended:  # The rest is a call.
+            return
         speech.num_characters += len(chunk.text)
-        speech.input_ended = chunk.last
+        speech.input_ended = chunk.last or chunk.flush
         if "prompt" in chunk.tensors:
             speech.prompt = dict(chunk.tensors)
             if (length := len(speech.prompt["prompt"])) + 2 >= self._engine.max_model_len:
@@ -118,11 +120,11 @@ class QwenOmniTalker(EngineStage[_Speech]):
         if rows and speech.sequence is None:
             speech.sequence = self._start(speech, rows.pop(0))
         if (sequence := speech.sequence) is None or sequence.added_rows is None:
-            if chunk.last:
+            if speech.input_ended:
                 self._endings[chunk.request_id] = Chunk(chunk.request_id, finish_reason="stop")
             return
         sequence.added_rows += rows
-        if chunk.last or PART_ENDS in chunk.tensors:
+        if speech.input_ended or PART_ENDS in chunk.tensors:
             speech.num_text_rows = len(sequence.added_rows)
             if sequence.sampling.max_tokens is None:
                 budget = max(_MIN_CODES, _CODES_PER_TOKEN * len(sequence.added_rows))

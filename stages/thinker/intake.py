@@ -9,16 +9,16 @@ from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sampling.grammar import Grammar, Grammars
 from omni_runtime.engine.sampling.loop_penalty import LoopPenalty
 from omni_runtime.engine.sampling.loops import LoopWatch
-from omni_runtime.engine.sequence import Sequence
 from omni_runtime.request.media_keys import MediaMissingError, keyed
 from omni_runtime.stage import Chunk, InputError, Prompt, Request, SamplingParams
 
 from ..families.family import Family, ModelInput
 from ..whisper.languages import find_language
-from .answer_form import answer_grammar
+from .answer_form import AnswerForm
 from .layout import Layout
 from .media_cache import MediaCache
 from .prompt_reader import PromptReader
+from .reply import ReplySequence
 
 _MOST_TOKENS_A_SECOND = 10
 _READ_ALOUD = "Read this aloud, word for word, and say nothing else:\n"
@@ -29,14 +29,19 @@ _HINT = "\nIt may hold these names and spellings: "
 
 class Intake:
     def __init__(
-        self, family: Family, engine: Engine, reader: PromptReader, cache: MediaCache
+        self,
+        family: Family,
+        engine: Engine,
+        reader: PromptReader,
+        form: AnswerForm,
+        cache: MediaCache,
     ) -> None:
         self._family, self._engine, self._reader, self._cache = family, engine, reader, cache
-        self._spell = functools.cache(family.spell)
+        self._form, self._spell = form, functools.cache(family.spell)
         vocab_size = family.decoder.config.vocab_size
         self._grammars = Grammars(family.tokenizer, vocab_size, family.eos_token_ids)
 
-    def take(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
+    def take(self, request: Request, prompt: Prompt) -> ReplySequence | Chunk:
         """A chunk is the whole reply, where that is known without the decoder."""
         media = {
             kind: [keyed(item, prompt.cache_salt) for item in items]
@@ -53,7 +58,7 @@ class Intake:
             return Chunk(request.request_id, finish_reason="stop")
         return self._free_reply(request, prompt)
 
-    def _recital(self, request: Request, prompt: Prompt) -> Sequence | Chunk:
+    def _recital(self, request: Request, prompt: Prompt) -> ReplySequence | Chunk:
         """A talker that reads hidden states gets those of a reply that is forced to be the text."""
         text = prompt.text or ""
         if not (request.has_consumer and self._family.has_hand_over):
@@ -72,7 +77,7 @@ class Intake:
         sequence.forced_ids = deque(reply)
         return sequence
 
-    def _dictation(self, request: Request, prompt: Prompt) -> Sequence:
+    def _dictation(self, request: Request, prompt: Prompt) -> ReplySequence:
         """For a model that hears by itself."""
         language = find_language(prompt.language)
         wording = _TRANSLATE if prompt.translate else _WRITE_DOWN
@@ -85,7 +90,7 @@ class Intake:
         request = replace(request, sampling=sampling)
         return self._free_reply(request, _user_turn(prompt, instruction), most_said)
 
-    def _free_reply(self, request: Request, prompt: Prompt, unwatched: int = 0) -> Sequence:
+    def _free_reply(self, request: Request, prompt: Prompt, unwatched: int = 0) -> ReplySequence:
         """The model chooses its words, so it may loop. Its first tokens may go `unwatched`."""
         sequence, params = self._sequence(request, prompt), request.sampling
         given, ends = sequence.token_ids, frozenset[int]()
@@ -105,18 +110,20 @@ class Intake:
         layout = Layout(self._family, self._engine, self._cache, prompt, request)
         return layout, layout.fit(verbatim)
 
-    def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
+    def _sequence(self, request: Request, prompt: Prompt) -> ReplySequence:
         banned = self._banned_phrases(request.sampling.bad_words)
         layout, model_input = self._laid_out(request, prompt)
         grammar = self._grammar(request, prompt, model_input.token_ids)
         rows = [layout.encode(item) for item, _ in model_input.placed]
-        sequence = Sequence(
+        is_chat = self._reader.is_chat(prompt)
+        sequence = ReplySequence(
             request.request_id,
             request.sampling,
             list(model_input.token_ids),
             eos_token_ids=self._family.eos_token_ids,
             banned_phrases=banned,
             grammar=grammar,
+            parser=self._form.parser(prompt, request.sampling, model_input.token_ids, is_chat),
             closing_token_ids=self._family.text_end_token_ids,
             forced_ids=deque(request.forced_draws),
             is_replay=bool(request.forced_draws),
@@ -127,10 +134,8 @@ class Intake:
         return sequence
 
     def _grammar(self, request: Request, prompt: Prompt, token_ids: list[int]) -> Grammar | None:
-        if (form := request.sampling.structured_outputs) is None:
-            return None
-        lark = answer_grammar(form, self._family, token_ids)
-        return self._grammars.compile(lark, prompt.cache_salt)
+        lark = self._form.lark(prompt, request.sampling, token_ids)
+        return None if lark is None else self._grammars.compile(lark, prompt.cache_salt)
 
     def _banned_phrases(self, words: list[str]) -> list[list[int]]:
         """Each word's tokens, at the start of a text and after a space."""

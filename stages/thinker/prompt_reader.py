@@ -9,6 +9,8 @@ from omni_runtime.stage import InputError, Prompt
 
 from ..families.family import Family, Rendered
 from ..families.text_guard import TextGuard
+from .tools.dialect import Dialect
+from .tools.history import History
 
 _AUDIO_MARKER = "<audio>"
 _NO_SPEECH = "(no speech)"
@@ -20,10 +22,16 @@ _Heard = dict[str, Iterator[str | None]]
 class PromptReader:
     """For a model that cannot hear, it sets each clip's transcript in `template`."""
 
-    def __init__(self, family: Family, template: str) -> None:
+    def __init__(self, family: Family, dialect: Dialect, template: str) -> None:
         self._family, self._template = family, template
         self._markers = {"audio": _AUDIO_MARKER} | family.markers
         self._guard = TextGuard(family.tokenizer, self._markers.values())
+        self._history = History(dialect, self._guard)
+
+    def is_chat(self, prompt: Prompt) -> bool:
+        """Whether the chat template makes its text."""
+        is_marked = any(marker in (prompt.text or "") for marker in self._family.chat_markers)
+        return prompt.messages is not None or (prompt.bare and not is_marked)
 
     def plain_tokens(self, text: str) -> list[int]:
         """None is a control token, whatever the text spells."""
@@ -52,16 +60,19 @@ class PromptReader:
             kind: (_NO_SPEECH if words == "" else words for words in transcripts)
             for kind, transcripts in prompt.transcripts.items()
         }
-        text, messages = prompt.text or "", prompt.messages
-        if prompt.bare and not any(marker in text for marker in self._family.chat_markers):
-            messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
-        if messages is None:
+        text = prompt.text or ""
+        if not self.is_chat(prompt):
             self._check_markers(
                 text, prompt, self._markers, "Write one marker per item, or pass 'messages'"
             )
             return replace(prompt, text=self._with_transcripts(text, heard), bare=False)
-        messages = [self._message(message, heard) for message in messages]
-        text = self._family.render(messages, prompt.processor_kwargs, spoken)
+        given = prompt.messages or [{"role": "user", "content": [{"type": "text", "text": text}]}]
+        messages, options = self._history.for_template(
+            [self._message(message, heard) for message in given],
+            prompt.tools,
+            self._family.usual_system_prompt(spoken),
+        )
+        text = self._family.render(messages, prompt.processor_kwargs | options, spoken)
         self._check_markers(text, prompt, self._family.markers, "The chat template left one out")
         return Rendered(text=text, media=prompt.media, processor_kwargs=prompt.processor_kwargs)
 
@@ -89,7 +100,7 @@ class PromptReader:
                 is_question = spoken_turn and kind == "audio"
                 text = self._guard.protect(words) if is_question else self._quoted(words)
                 parts.append({"type": "text", "text": text})
-        return {"role": message["role"], "content": parts}
+        return message | {"content": parts}
 
     def _quoted(self, transcript: str) -> str:
         return self._template.replace("{transcript}", self._guard.protect(transcript))

@@ -7,7 +7,6 @@ import torch
 from pydantic import NonNegativeInt, ValidationInfo, field_validator
 
 from omni_runtime.engine.reports import StepResult
-from omni_runtime.engine.sequence import Sequence
 from omni_runtime.engine.settings import EngineSettings
 from omni_runtime.imports import import_class
 from omni_runtime.stage import (
@@ -25,10 +24,12 @@ from ..engine_stage import EngineStage
 from ..families.family import Family, find_family
 from ..families.modules import quieten_transformers
 from ..whisper.checkpoint import DEFAULT_MODEL
+from .answer_form import AnswerForm
 from .intake import Intake
 from .media_cache import MediaCache
 from .prompt_reader import PromptReader
-from .reply import Reply
+from .reply import Reply, ReplySequence
+from .tools.dialect import find_dialect
 
 
 class ThinkerSettings(EngineSettings):
@@ -71,10 +72,12 @@ class Thinker(EngineStage[Reply]):
         self._family.tokenizer.no_truncation()
         self._family.tokenizer.no_padding()
         super().__init__(settings, context, self._family.decoder)
+        self._dialect = find_dialect(self._family)
         self._intake = Intake(
             self._family,
             self._engine,
-            PromptReader(self._family, settings.audio_template),
+            PromptReader(self._family, self._dialect, settings.audio_template),
+            AnswerForm(self._family, self._dialect),
             MediaCache(settings.media_cache_bytes, context),
         )
         # The bundled file serves every family, and sets this key for those that have it.
@@ -105,15 +108,15 @@ class Thinker(EngineStage[Reply]):
         return TranscriptLimits(self._engine.max_model_len, self.settings.media_cache_bytes)
 
     def can_think(self) -> bool:
-        return "enable_thinking" in self._family.processor_keys
+        return "enable_thinking" in self._family.processor_keys and self._dialect.tags.has_reasoning
 
-    def prepare(self, request: Request) -> Sequence | Chunk:
+    def prepare(self, request: Request) -> ReplySequence | Chunk:
         if request.prompt is None:
             raise ConfigError("the thinker must be stage 0")
         options = self._default_options | request.prompt.processor_kwargs
         return self._intake.take(request, replace(request.prompt, processor_kwargs=options))
 
-    def add(self, request: Request, prepared: Sequence | Chunk) -> None:
+    def add(self, request: Request, prepared: ReplySequence | Chunk) -> None:
         if isinstance(prepared, Chunk):
             self._endings[request.request_id] = prepared
             return

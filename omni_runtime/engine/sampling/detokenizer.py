@@ -26,9 +26,12 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """The text that this token makes final. Sets `stop_string` if it completes one."""
-        self._num_tokens += 1
+        return self.release(self.characters(token_id))
+
+    def release(self, characters: str) -> str:
+        """The second half of `push`, for a caller that keeps some characters out of the text."""
         searched = len(self._held)
-        self._held += self._new_characters(token_id)
+        self._held += characters
         if self._num_tokens > self._params.min_tokens and self._cut_at_stop(searched):
             return self.flush()
         final = len(self._held) - self._possible_stop_length()
@@ -45,7 +48,9 @@ class Detokenizer:
         text, self._held = self._held, ""
         return text
 
-    def _new_characters(self, token_id: int) -> str:
+    def characters(self, token_id: int) -> str:
+        """Those that this token completes."""
+        self._num_tokens += 1
         skip_special = self._params.skip_special_tokens
         self._window.append(token_id)
         decoded = self._decode(self._window, skip_special)

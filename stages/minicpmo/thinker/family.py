@@ -71,7 +71,7 @@ class MiniCPMO(Family):
 
     def render(self, messages: list[dict[str, Any]], options: dict[str, Any], spoken: bool) -> str:
         turns = [
-            {"role": message["role"], "content": "\n".join(map(self._spell, message["content"]))}
+            message | {"content": "\n".join(map(self._spell, message["content"]))}
             for message in messages
         ]
         chosen = _read_options(options)
@@ -79,7 +79,11 @@ class MiniCPMO(Family):
         use_tts = spoken or has_audio if chosen.use_tts is None else chosen.use_tts
         variables = {"enable_thinking": chosen.enable_thinking, "use_tts_template": use_tts}
         rendered, _ = render_jinja_template(
-            [turns], chat_template=self._template, add_generation_prompt=True, **variables
+            [turns],
+            options.get("tools"),
+            chat_template=self._template,
+            add_generation_prompt=True,
+            **variables,
         )
         return rendered[0]
 

@@ -39,7 +39,7 @@ class SpeechSpan(HandOver):
         self._closable_until = len(prompt) if sequence.sampling.ignore_eos else math.inf
 
     def advance(
-        self, hidden: list[torch.Tensor], num_shown: int, finish_reason: str | None
+        self, hidden: list[torch.Tensor], shown: range, finish_reason: str | None
     ) -> dict[str, Any]:
         if self._ended:
             return {}
@@ -50,9 +50,9 @@ class SpeechSpan(HandOver):
         ids, length, closing = self._token_ids, self._next_state + 1, None
         if finish_reason == "length":  # The last token's state came too, and no token after it.
             length -= 1
-        end = num_shown - 1 if self._opened else 0
+        end = shown.stop - 1 if self._opened else 0
         if finish_reason:
-            end = min(num_shown, self._next_state)
+            end = min(shown.stop, self._next_state)
             closing = END if finish_reason == "stop" else CUT_OFF
         for position in range(self._unread, length):
             if ids[position] == self._opener:
@@ -61,6 +61,10 @@ class SpeechSpan(HandOver):
             elif ids[position] == self._closer and position < self._closable_until:
                 end, closing = position, END
                 break
+        if shown.start > self._prompt_length:  # It has been reasoning.
+            for position in range(self._unsent, min(shown.start, self._next_state)):
+                del self._states[position]
+                self._unsent += 1
         self._unread, self._ended = length, closing is not None
         if positions := range(self._unsent, end):
             self._unsent = end
