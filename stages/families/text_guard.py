@@ -17,12 +17,10 @@ class TextGuard:
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
         added = list(tokenizer.get_added_tokens_decoder().values())
         # The few that are looked for after normalising are declared again, to be looked for before.
-        again = [
-            AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
-            for t in added
-            if t.special and t.normalized
-        ]
-        tokenizer.add_special_tokens(again)
+        for t in added:
+            if t.normalized and (t.special or t.content[0] + t.content[-1] == "<>"):
+                again = AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                (tokenizer.add_special_tokens if t.special else tokenizer.add_tokens)([again])
         steps = [normalizers.Replace(_BREAK, ""), tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         spellings = [*markers, *(token.content for token in added)]

@@ -29,7 +29,7 @@ class Reply:
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self._hidden: list[torch.Tensor] = []
         self._text_ended = False
-        self._skips_space = family.is_space_next(sequence.token_ids)
+        self._skips_space = family.is_space_next(sequence.token_ids[: sequence.prompt_length])
         self._characters_shown = self._num_tokens = 0
         self._token_starts: list[int] = []
         """Where each sampled token after the reasoning begins in the text."""

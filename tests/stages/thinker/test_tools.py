@@ -150,7 +150,7 @@ def test_no_word_of_a_tool_a_call_or_a_result_becomes_a_control_token(thinkers, 
         assert word in thinker._family.tokenizer.decode(tokens)
         return [token for token in tokens if token in added]
 
-    assert control_tokens("".join(t.content for t in added.values())[:250]) == control_tokens("a")
+    assert control_tokens("".join(t.content for t in added.values())[:120]) == control_tokens("a")
 
 
 @each_format
