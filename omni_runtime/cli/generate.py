@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..jobs.cuts import ending_of, why_cut
 from ..jobs.requests import Shared
 from ..jobs.results import SUFFIXES, Record
-from ..jobs.rows import file_rows, folder_rows
+from ..jobs.rows import document_rows, file_rows, folder_rows, is_document
 from ..media.sources import local_path
 from ..request.outputs import OmniRequestOutput
 from ..request.prompts import HEAR_VIDEOS, MEDIA_KINDS
@@ -35,10 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="one request each")
     add_job_flags(
         parser,
-        "a text file with a prompt on each line, a JSON Lines file of requests, or a folder of "
-        "media with one PROMPT to ask about each",
+        "a text file with a prompt on each line, a JSON Lines file of requests, or a PDF or a "
+        "folder of media with one PROMPT to ask about each",
     )
     for kind in MEDIA_KINDS:
+        what = "image or PDF" if kind == "image" else kind
         parser.add_argument(
             f"--{kind}",
             f"-{kind[0]}",
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             action="append",
             default=[],
             metavar="FILE",
-            help=f"{kind} file or URL to go with every prompt; may be repeated",
+            help=f"{what} file or URL to go with every prompt; may be repeated",
         )
     parser.add_argument("--use-audio-in-video", action="store_true", help="hear the sound tracks")
     parser.add_argument("--voice", help="who speaks (default: the deploy file's voice)")
@@ -107,9 +108,12 @@ def _save_and_print(item: OmniRequestOutput, folder: Path) -> None:
 
 
 def _run_job(args: argparse.Namespace, shared: Shared) -> int:
-    if len(args.prompts) != args.input.is_dir() and args.input.exists():
-        args.usage_error("a folder as --input takes one PROMPT, and a file takes none")
-    if args.input.is_dir():
+    is_pdf = is_document(args.input)
+    if len(args.prompts) != (is_pdf or args.input.is_dir()) and args.input.exists():
+        args.usage_error("a PDF or a folder as --input takes one PROMPT, and a file of rows none")
+    if is_pdf:
+        read_rows = partial(document_rows, args.input, args.prompts[0])
+    elif args.input.is_dir():
         read_rows = partial(folder_rows, args.input, args.prompts[0], args.output_dir)
     else:
         read_rows = partial(file_rows, args.input)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from ..media.meter import Meter
+from ..media.pdf import Page
 from ..media.sources import local_path, open_source
 from ..request.media_keys import Keyed
 
@@ -72,6 +73,8 @@ def _identified(source: Any, settings: Any) -> tuple[Any, Hashable]:
     A large one on disk takes longer to hash than to decode a few frames of. It is told by its
     place and times, once they have settled, and until then by nothing.
     """
+    if isinstance(source, Page):
+        return source, (source.document.identity, source.index)
     with open_source(source, settings) as file:
         size = file.seek(0, io.SEEK_END)
         file.seek(0)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..media.meter import Meter
-from ..media.sources import is_encoded
+from ..media.pdf import Page
 from ..profiling.timeline import Recorder
 from ..request.media_keys import bytes_in, keyed
-from ..request.prompt_media import decode_media, decode_voice, estimate_media
+from ..request.prompt_media import decode_media, decode_voice, estimate_media, needs_decoding
 from ..request.prompts import HEAR_VIDEOS, ParsedPrompt
 from .hearing import Hearing
 from .known_files import KnownFiles
@@ -37,7 +37,8 @@ class MediaReader:
 
     def estimate(self, ticket: Ticket, parsed: ParsedPrompt) -> tuple[ParsedPrompt, int]:
         with self._recorder.timed(ticket.request_id, "fetch"):
-            return estimate_media(parsed, self.settings, self._hear_videos)
+            limits = self._stage.limit_mm_per_prompt
+            return estimate_media(parsed, self.settings, self._hear_videos, limits)
 
     def read(
         self, ticket: Ticket, parsed: ParsedPrompt, meter: Meter
@@ -56,12 +57,12 @@ class MediaReader:
                 with self._recorder.timed(ticket.request_id, f"decode {kind}"):
                     content = reader(source)
                 with self._counting:
-                    self.decoded_bytes += bytes_in(content) if is_encoded(source) else 0
+                    self.decoded_bytes += bytes_in(content) if needs_decoding(source) else 0
                 return keyed(content, salt) if is_keyed else content
 
             if not is_keyed:
                 return decode(source)
-            if is_encoded(source):
+            if needs_decoding(source):
                 hears = given.processor_kwargs.get(HEAR_VIDEOS, hear_videos)
                 reading = (getattr(self.settings, kind), hears, salt)
                 source, item = self._files.read(source, reading, meter, decode, is_held)
@@ -79,7 +80,9 @@ class MediaReader:
         if not is_keyed or all(item.content is not None for item in prompt.media_items()):
             return decoded, parsed if _is_worth_keeping(parsed, meter.kept) else None
         again = replace(decoded, prompt=replace(given, media=sources))
-        files = [source for source in again.prompt.media_items() if isinstance(source, bytes)]
+        kept = again.prompt.media_items()
+        kept += [page.document.source for page in kept if isinstance(page, Page) and not page.index]
+        files = [source for source in kept if isinstance(source, bytes)]
         meter.kept += sum(map(len, files)) + sent - as_if_all_sent  # What it goes on holding.
         return decoded, again
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..media.kinds import kind_of
+from ..media.pdf import is_pdf
 from ..text_files import read_lines
 from .results import holds_results
 
@@ -19,7 +20,7 @@ _DOCUMENT_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".rtf", ".docx")
 _NOT_JSON = "it is not valid JSON"
 _INVISIBLE = " \t\ufeff\u200b\u200c\u200d\u2060"
 _SUFFIXES = {
-    "image": "jpg jpeg jfif png webp gif tif tiff bmp heic heif avif",
+    "image": "jpg jpeg jfif png webp gif tif tiff bmp heic heif avif pdf",
     "audio": "wav flac mp3 ogg oga opus m4a aac aif aiff wma",
     "video": "mp4 m4v mov webm mkv avi mpg mpeg wmv 3gp",
 }
@@ -45,7 +46,7 @@ def file_rows(path: Path) -> Iterator[Row]:
     """A row without an id gets its number among the rows."""
     if not path.is_file():
         raise InputError(f"--input: '{path}' is not a regular file or a folder")
-    if path.suffix.lower() in _DOCUMENT_SUFFIXES:
+    if path.suffix.lower() in _DOCUMENT_SUFFIXES or is_document(path):
         raise InputError(
             f"--input: '{path}' is a table or a document; save it as plain text or as JSON Lines"
         )
@@ -118,6 +119,19 @@ def folder_rows(folder: Path, question: str, output_dir: Path) -> Iterator[Row]:
                 yield Row(name, name, {"text": question, kind: f"./{name}"})
     for error in errors:
         yield Row(None, str(error.filename), {}, f"cannot list the folder: {error.strerror}")
+
+
+def document_rows(path: Path, question: str) -> Iterator[Row]:
+    """The one row that a folder with only this PDF would give."""
+    yield Row(path.name, path.name, {"text": question, "image": f"./{path.name}"})
+
+
+def is_document(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return is_pdf(file)
+    return False
 
 
 def _kind_by_name(path: Path) -> str | None:

@@ -43,6 +43,13 @@ class VideoReading(_Pictures):
     max_frames: PositiveInt = 1024
 
 
+class PdfReading(_Keys):
+    dpi: int = Field(default=130, ge=30, le=600)
+    max_bytes: PositiveInt = 200_000_000
+    max_seconds: float = Field(default=10, gt=0, le=3600)
+    """To open the file, and to draw each page."""
+
+
 KindReading = ImageReading | AudioReading | VideoReading
 
 
@@ -50,6 +57,7 @@ class MediaReading(_Keys):
     image: ImageReading = ImageReading()
     audio: AudioReading = AudioReading()
     video: VideoReading = VideoReading()
+    pdf: PdfReading = PdfReading()
     max_decoded_bytes: PositiveInt = 550_000_000
     max_total_decoded_bytes: PositiveInt = 550_000_000
 
@@ -62,7 +70,7 @@ class ItemLimits(_Keys):
     video: NonNegativeInt = 16
 
 
-def check_limit(settings: KindReading, unit: str, amount: float) -> None:
+def check_limit(settings: KindReading | PdfReading, unit: str, amount: float) -> None:
     limit = getattr(settings, f"max_{unit}")
     if amount > limit:
         kind = type(settings).__name__.removesuffix("Reading").lower()

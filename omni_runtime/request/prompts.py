@@ -29,6 +29,7 @@ PROMPT_KEYS = (
     *TOOL_KEYS,
 )
 _USUAL_OUTPUT = {"speak": ["audio"], "transcribe": ["text"]}
+_PDF_IN_BASE64 = "JVBERi0"
 _DETAILS = ("auto", "low", "high")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PART_TYPES = (
@@ -39,6 +40,7 @@ _PART_TYPES = (
     "audio_url",
     "video_url",
     "input_audio",
+    "file",
 )
 
 
@@ -299,6 +301,10 @@ def _part(part: Any, media: dict[str, list[Any]]) -> dict[str, str]:
         raise InputError(f"a part of type '{part_type}' needs the key '{part_type}'")
     if part_type in ("text", "refusal"):
         return {"type": "text", "text": checked_text(value, f"'{part_type}'")}
+    if part_type == "file":  # It goes as an image. Its content tells whether it has pages.
+        source, name = _file(value)
+        media.setdefault("image", []).append(source)
+        return {"type": "image", **_detail(part, value), **name}
     kind = part_type.removesuffix("_url").removeprefix("input_")
     options = _detail(part, value) if kind == "image" else {}
     if part_type == "input_audio":
@@ -309,6 +315,18 @@ def _part(part: Any, media: dict[str, list[Any]]) -> dict[str, str]:
         value = checked_text(url, f"'{part_type}.url'")
     media.setdefault(kind, []).append(value)
     return {"type": kind, **options}
+
+
+def _file(value: Any) -> tuple[Any, dict[str, str]]:
+    """Its source, and its `filename` if it has one."""
+    if not isinstance(value, Mapping):
+        return value, {}
+    if (source := value.get("file_data")) is None:
+        raise InputError("a file needs 'file_data'; no files are kept here for a 'file_id' to name")
+    if isinstance(source, str) and source.startswith(_PDF_IN_BASE64):
+        source = decode_base64(source)
+    name = checked_text(value.get("filename") or "", "'filename'")
+    return source, {"filename": name} if name else {}
 
 
 def _detail(part: Mapping[str, Any], value: Any) -> dict[str, str]:

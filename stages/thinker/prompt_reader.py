@@ -41,8 +41,9 @@ class PromptReader:
         """A prompt with `text` or `token_ids`, and a marker for each item that the model takes."""
         self._family.check_options(prompt.processor_kwargs)
         if unseen := sorted(prompt.media.keys() - self._markers.keys()):
+            kind = "image or PDF" if unseen[0] == "image" else unseen[0]
             raise InputError(
-                f"this model takes no {unseen[0]}, only text and {', '.join(self._markers)}"
+                f"this model takes no {kind}, only text and {', '.join(self._markers)}"
             )
         num_clips, num_heard = (
             len(of.get("audio", ())) for of in (prompt.media, prompt.transcripts)
