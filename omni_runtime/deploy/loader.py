@@ -71,6 +71,8 @@ def _merged(base: Any, patch: Any) -> Any:
     for key, value in patch.items():
         if value is None:
             merged.pop(key, None)
+        elif key == "structured_outputs":  # Two forms do not mix, and a schema may hold nulls.
+            merged[key] = value
         else:
             merged[key] = _merged(merged.get(key), value)
     return merged

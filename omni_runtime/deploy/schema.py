@@ -14,6 +14,7 @@ from pydantic import (
     field_validator,
 )
 
+from ..engine.sampling.grammar import rule_for
 from ..imports import import_class
 from ..media.settings import ItemLimits, MediaReading
 from ..request.sampling_params import SamplingParams
@@ -88,6 +89,13 @@ class StageKeys(_Keys):
     media_io_kwargs: MediaReading = MediaReading()
     limit_mm_per_prompt: ItemLimits = ItemLimits()
     default_sampling_params: SamplingParams = SamplingParams()
+
+    @field_validator("default_sampling_params")
+    @classmethod
+    def _can_be_kept_to(cls, params: SamplingParams) -> SamplingParams:
+        if params.structured_outputs is not None:
+            rule_for(params.structured_outputs)
+        return params
 
     @field_validator("resources")
     @classmethod

@@ -5,6 +5,7 @@ defaults are mixed in: a new release with other defaults makes no result stale.
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ import omni_deploy_configs
 
 from ..deploy.layers import Layer, file_layers, find_deploy_file, keyword_layer
 from ..deploy.schema import HEARING_ID, PLATFORMS
+from ..errors import InputError
 from ..request.prompts import OUTPUT_TYPES, parse_modalities
+from ..request.structured_outputs import parse_structured_outputs
 from .contents import Contents, short_hash
 
 # Any other key counts, a custom stage's too.
@@ -80,7 +83,7 @@ def _described(scopes: Mapping[str, _Values], contents: Contents) -> dict[str, A
 def plain(value: Any) -> Any:
     """As JSON can hold it, with 1.0 as 1."""
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): _plain_at(key, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, set):
@@ -88,6 +91,15 @@ def plain(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _plain_at(key: Any, value: Any) -> Any:
+    """A hash sorts keys, but the order of a schema's is that of the reply."""
+    if key == "structured_outputs":
+        with suppress(InputError):
+            form = parse_structured_outputs(value)
+            return form and form.given()
+    return plain(value)
 
 
 def _is_bundled(layer: Layer) -> bool:
@@ -123,13 +135,13 @@ def _deciding(keys: Mapping[Any, Any], parent: _Key = ()) -> Iterator[tuple[_Key
         key = (*parent, str(name))
         if key[0] in _NEUTRAL or (key[0] == "media_io_kwargs" and key[-1].startswith("max_")):
             continue
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and name != "structured_outputs":
             yield from _deciding(value, key)
         elif key == ("voices",):  # A row may ask for one of its files by name.
             files = map(str, value if isinstance(value, list) else ())
             yield from (((*key, Path(f).stem), f) for f in files if f.endswith(".onnx"))
         else:
-            yield key, plain(value)
+            yield key, _plain_at(name, value)
 
 
 def _by_content(key: _Key, value: Any, contents: Contents) -> Any:
