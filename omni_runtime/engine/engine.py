@@ -70,6 +70,8 @@ class Engine:
                 f"its {len(sequence.cross_states)} image(s) take {sequence.num_cross_rows} rows of "
                 f"cross-attention, and there is memory for {self.scheduler.max_cross_rows}"
             )
+        if sequence.sampling.structured_outputs and not sequence.grammar:
+            raise InputError("structured_outputs is only for the stage that writes the text")
         if sequence.grammar:
             sequence.grammar.also_end_with(sequence.stop_token_ids | sequence.closing_token_ids)
         self.scheduler.add(sequence)

@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 
 from .sampling.grammar import Grammar
+from .sampling.json_penalty import JsonPenalty
 from .sampling.loop_penalty import LoopPenalty
 from .sampling.loops import LoopWatch
 from .token_sequence import TokenSequence
@@ -41,7 +42,7 @@ class Sequence(TokenSequence):
     closing_token_ids: frozenset[int] = frozenset()
     """They do not stop the reply, but lead to its end, so `min_tokens` bans them too."""
     loop_watch: LoopWatch | None = None
-    loop_penalty: LoopPenalty | None = None
+    loop_penalty: LoopPenalty | JsonPenalty | None = None
     grammar: Grammar | None = None
 
     @property

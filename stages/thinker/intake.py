@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from omni_runtime.engine.engine import Engine
 from omni_runtime.engine.sampling.grammar import Grammar, Grammars
+from omni_runtime.engine.sampling.json_penalty import JsonPenalty
 from omni_runtime.engine.sampling.loop_penalty import LoopPenalty
 from omni_runtime.engine.sampling.loops import LoopWatch
 from omni_runtime.request.media_keys import MediaMissingError, keyed
@@ -94,13 +95,21 @@ class Intake:
         """The model chooses its words, so it may loop. Its first tokens may go `unwatched`."""
         sequence, params = self._sequence(request, prompt), request.sampling
         given, ends = sequence.token_ids, frozenset[int]()
+        grammar = sequence.grammar
         if not params.ignore_eos:
             ends = sequence.eos_token_ids
+        if not params.ignore_eos and not (grammar and grammar.demands_repeats):
             sequence.loop_watch = LoopWatch(given, self._spell, max(params.min_tokens, unwatched))
         usual = self._family.usual_loop_penalty
         if strength := usual if params.loop_penalty is None else params.loop_penalty:
             has_media = bool(sequence.embeddings or sequence.cross_states)
-            sequence.loop_penalty = LoopPenalty(strength, given, self._spell, ends, has_media)
+            sequence.loop_penalty = prose = LoopPenalty(
+                strength, given, self._spell, ends, has_media
+            )
+            if grammar and grammar.has_json:
+                sequence.loop_penalty = JsonPenalty(
+                    strength, prose, grammar.vocabulary, given, grammar.lark
+                )
         return sequence
 
     def _laid_out(self, request: Request, prompt: Prompt) -> tuple[Layout, ModelInput]:

@@ -7,31 +7,34 @@ A grammar's state follows from the recorded tokens alone. So preemption, a step 
 and a replay need no undoing.
 """
 
-import json
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable, Collection, Set
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from ...errors import InputError, naming
 from ...request.structured_outputs import StructuredOutputsParams
 from .json_schema import brief, json_rule, problem_of
 from .vocabulary import Vocabulary
 
-if TYPE_CHECKING:  # The engine also runs without it, as in tests/gpu/check.py.
+if TYPE_CHECKING:  # Only a process that constrains a reply needs them.
     from llguidance import LLMatcher
+    from tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _KEPT_GRAMMARS, _MASK_THREADS = 32, 4
 _PATIENCE_S = 0.02
+# They bound the work of a mask. These two are raised, for objects with many optional keys.
+_LIMITS: dict[str, Any] = {"max_items_in_row": 10_000, "step_max_items": 200_000}
+_LARGE_COUNT = re.compile(r'("min(Items|Length)": |\{)([5-9]|\d\d)')
 
 
 def rule_for(form: StructuredOutputsParams) -> str:
@@ -39,14 +42,19 @@ def rule_for(form: StructuredOutputsParams) -> str:
     from llguidance import regex_to_lark
 
     with naming("structured_outputs"):
-        if form.choice is not None:
-            return " | ".join(json.dumps(option, ensure_ascii=False) for option in form.choice)
-        if form.regex is None:
+        if form.choice is not None:  # As one regex, since a rule has room for few alternatives.
+            name, regex = "choice", "|".join(map(_literal, form.choice))
+        elif form.regex is not None:
+            name, regex = "regex", regex_to_lark(form.regex, "dw")
+        else:
             return json_rule(form.json or {"type": "object"})
-        rule = f"/{regex_to_lark(form.regex, 'dw') or '()'}/"
-        if problem := problem_of(rule):
-            raise InputError(f"'regex': {problem}")
+        if problem := problem_of(rule := f"/{regex or '()'}/"):
+            raise InputError(f"'{name}': {problem}")
         return rule
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"[^a-zA-Z0-9 ]", lambda found: f"\\U{ord(found[0]):08x}", text)
 
 
 @dataclass(frozen=True)
@@ -81,23 +89,34 @@ class Grammar:
 
     def __init__(
         self,
+        lark: str,
         start: "LLMatcher",
         vocabulary: Vocabulary,
         pool: ThreadPoolExecutor,
         on_failure: Callable[[], object],
     ) -> None:
+        self.lark = lark
         self._start, self._matcher = start.deep_copy(), start.deep_copy()
-        self._vocabulary, self._pool, self._on_failure = vocabulary, pool, on_failure
+        self.vocabulary, self._pool, self._on_failure = vocabulary, pool, on_failure
         self._enders: set[int] = set()
         self._is_over = self._may_end = False
         self._num_read = 0
         self._next: Future[Mask] | None = None
         self._deadline = 0.0
 
+    @property
+    def has_json(self) -> bool:
+        return "%json {" in self.lark
+
+    @property
+    def demands_repeats(self) -> bool:
+        """Whether it may leave a reply no choice but to look like a loop."""
+        return bool(_LARGE_COUNT.search(self.lark))
+
     def also_end_with(self, tokens: Set[int]) -> None:
         """Those that are special may come wherever the model's own end may."""
-        size = len(self._vocabulary.tokens)
-        self._enders |= {t for t in tokens if t < size and self._vocabulary.is_special(t)}
+        size = len(self.vocabulary.tokens)
+        self._enders |= {t for t in tokens if t < size and self.vocabulary.is_special(t)}
 
     def follow(self, reply: list[int]) -> Future[Mask]:
         """Begin the mask for the token after `reply`, unless it is under way."""
@@ -115,10 +134,10 @@ class Grammar:
 
     def is_whole(self, reply: list[int], cut_off: str = "") -> bool:
         """Whether the grammar accepts the reply, without the text that was `cut_off` its end."""
-        spellings, tail = self._vocabulary.tokens, b""
+        spellings, tail = self.vocabulary.tokens, b""
         while reply and cut_off.encode() not in tail:
             reply, tail = reply[:-1], spellings[reply[-1]] + tail
-        reply = [*reply, *self._vocabulary.longest_first(tail[: tail.rfind(cut_off.encode())])]
+        reply = [*reply, *self.vocabulary.longest_first(tail[: tail.rfind(cut_off.encode())])]
         if not cut_off and len(reply) == self._num_read and self._next and self._next.done():
             return self._may_end
         matcher = self._start.deep_copy()
@@ -128,7 +147,7 @@ class Grammar:
         """Returns whether one of them ended the reply's text."""
         for token in tokens:
             is_ender = token in self._enders and not matcher.validate_tokens([token])
-            if (is_ender or token in self._vocabulary.eos_ids) and matcher.is_accepting():
+            if (is_ender or token in self.vocabulary.eos_ids) and matcher.is_accepting():
                 return True
             matcher.consume_token(token)
         return False
@@ -144,14 +163,14 @@ class Grammar:
             logger.warning("A reply is cut, as its grammar failed: %s", brief(matcher.get_error()))
             self._on_failure()
         if self._is_over:
-            return Mask(np.zeros_like(mask.bits)).plus(self._vocabulary.eos_ids)
+            return Mask(np.zeros_like(mask.bits)).plus(self.vocabulary.eos_ids)
         return mask.plus(self._enders) if self._may_end else mask
 
 
 class Grammars:
     """Compiles grammars for one model, on any thread. It does nothing until the first is wanted."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Set[int]) -> None:
+    def __init__(self, tokenizer: "Tokenizer", vocab_size: int, eos_ids: Set[int]) -> None:
         self._read_vocabulary = partial(Vocabulary, tokenizer, vocab_size, eos_ids)
         self._vocabulary: Vocabulary | None = None
         self._compiled: dict[tuple[str, str], LLMatcher] = {}
@@ -168,7 +187,7 @@ class Grammars:
         with self._lock:
             start = self._compiled.get(key)
         if start is None:
-            limits = LLParserLimits(verbose_errors=False)  # They bound the work of each mask.
+            limits = LLParserLimits(**_LIMITS, verbose_errors=False)
             start = LLMatcher(vocabulary.table, lark, log_level=0, limits=limits)
             (trial := start.deep_copy()).compute_bitmask()
             if trial.is_error():
@@ -180,7 +199,7 @@ class Grammars:
             self._compiled[key] = start
             if len(self._compiled) > _KEPT_GRAMMARS:
                 del self._compiled[next(iter(self._compiled))]
-        return Grammar(start, vocabulary, self._pool, partial(self._forget, key))
+        return Grammar(lark, start, vocabulary, self._pool, partial(self._forget, key))
 
     def _forget(self, key: tuple[str, str]) -> None:
         """Copies share their lexer, which stays spoilt once it has run into a limit."""

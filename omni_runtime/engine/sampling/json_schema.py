@@ -14,8 +14,8 @@ from ...request.structured_outputs import schema_text
 
 _Node = dict[str, Any]
 
-# With free white space, a small model writes nothing else.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A model may lay JSON out as it has learnt to. With no bound, a small one writes only white space.
+_LAYOUT = {"whitespace_pattern": r" |\n {0,32}|\n\t{1,8}"}
 _MAX_DEPTH, _MAX_PROPERTIES, _MAX_REFERENCES, _MAX_COUNT = 32, 2000, 500, 100_000
 _MAX_EXACT = 2**53 - 1  # llguidance reads numbers as floats.
 
@@ -24,9 +24,12 @@ _BRANCHES = ("allOf", "anyOf", "oneOf")
 _INNER = (*_BRANCHES, "items", "prefixItems", "additionalItems", "additionalProperties")
 _OF_OBJECTS = {"properties", "required", "additionalProperties", "patternProperties"}
 _OF_OBJECTS |= {"minProperties", "maxProperties"}
-_COUNTS = ("minItems", "maxItems", "minProperties", "maxProperties")
+_COUNTS = ("minItems", "maxItems", "minProperties", "maxProperties", "minLength", "maxLength")
 # Without `$schema`, every keyword counts, whichever draft brought it.
-_NOTES = "$schema $comment title description default examples deprecated contentSchema x-guidance"
+_NOTES = (
+    "$schema $comment title description default examples deprecated contentSchema discriminator "
+    "nullable x-guidance"
+)
 _UNSUPPORTED = (
     "not if then else contains minContains maxContains uniqueItems propertyNames dependencies "
     "dependentRequired dependentSchemas unevaluatedItems unevaluatedProperties $dynamicRef "
@@ -71,6 +74,8 @@ def json_rule(schema: Any) -> str:
             _close(node)
     if problem := _problem(root):
         raise InputError(_located(nodes) or f"the schema: {problem}")
+    if _is_endless(root, {str(node["$ref"]) for _, node in nodes if "$ref" in node}):
+        raise InputError("the schema: no value can end, as '$ref' always leads round again")
     return _rule(root)
 
 
@@ -96,7 +101,9 @@ def brief(problem: str) -> str:
     """llguidance's message, without its place in a grammar that the caller never saw."""
     lines = [line for line in problem.splitlines() if not re.match(r"\s*(\d+ )?\||\s*\^+$", line)]
     text = " ".join(" ".join(lines).split())
-    return re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", text)[:300]
+    return re.sub(r"(at )?\d+\(\d+\): | <non-verbose/>|failed to compile JSON schema: ", "", text)[
+        :300
+    ]
 
 
 def _located(nodes: list[tuple[str, _Node]]) -> str | None:
@@ -240,6 +247,30 @@ def _tell_apart(node: _Node, root: _Node) -> None:
                     branch["required"] = [*_list(branch, "required"), tag]
             node["anyOf"] = node.pop("oneOf")
             return
+
+
+def _is_endless(root: _Node, references: set[str]) -> bool:
+    ending: set[str] = set()
+
+    def can_end(node: Any) -> bool:
+        if not isinstance(node, dict):
+            return True
+        needed = list(_list(node, "allOf"))
+        if node.get("type") == "object":
+            needed += map(_mapping(node, "properties").get, map(str, _list(node, "required")))
+        if node.get("type") == "array" and node.get("minItems"):
+            needed += _list(node, "prefixItems")[:1] or [node.get("items")]
+        choices = [_list(node, keyword) or [True] for keyword in ("anyOf", "oneOf")]
+        return (
+            ("$ref" not in node or str(node["$ref"]) in ending)
+            and all(map(can_end, needed))
+            and all(any(map(can_end, branches)) for branches in choices)
+        )
+
+    targets = {name: _resolved({"$ref": name}, root) for name in references}
+    while found := {name for name in references - ending if can_end(targets[name])}:
+        ending |= found
+    return not can_end(root)
 
 
 def _combines(node: _Node) -> bool:

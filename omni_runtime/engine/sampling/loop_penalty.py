@@ -36,10 +36,10 @@ class LoopPenalty:
         self, strength: float, prompt: list[int], spell: Spell, eos_ids: Set[int], has_media: bool
     ) -> None:
         question = question_of(prompt, spell)
-        self._strength = 0 if _WANTS_REPEATS.search(question) else strength
+        self.strength = 0 if _WANTS_REPEATS.search(question) else strength
         self._spell, self._eos_ids = spell, eos_ids
-        self._has_media = has_media  # A picture may hold any text, of any length, to read out.
-        self._is_open = not has_media and not _SAYS_HOW_MUCH.search(question)
+        self.has_media = has_media  # A picture may hold any text, of any length, to read out.
+        self.is_open = not has_media and not _SAYS_HOW_MUCH.search(question)
         self._given_words = {*_WORD.findall("".join(map(spell, prompt)).lower()), *_ANSWERS}
         self._given_tokens = {spell(token).strip().lower() for token in set(prompt)} | _ANSWERS
         self._uncopied = Counter(p for length in _PENALTIES for p in phrases(prompt, length + 1))
@@ -64,7 +64,7 @@ class LoopPenalty:
                 amounts[token] -= _ITEM_PENALTY
         if (wear := self._wear + self._length_wear) and self._may_end():
             amounts.update(dict.fromkeys(self._eos_ids, wear))
-        return {token: self._strength * amount for token, amount in amounts.items()}
+        return {token: self.strength * amount for token, amount in amounts.items()}
 
     def push(self, token: int) -> None:
         text = self._spell(token)
@@ -108,7 +108,7 @@ class LoopPenalty:
         is_fact = len(words) <= _FACT_WORDS and (given or any(map(str.isdigit, new)))
         is_copy = set(words) <= self._given_words and not self._num_repeats
         if words and not (is_fact or is_copy or self._is_code or _DATA.search(self._line)):
-            self._length_wear += _WEAR_OF_SENTENCE * self._is_open
+            self._length_wear += _WEAR_OF_SENTENCE * self.is_open
             self._wear += _WEAR_OF_PHRASE * self._num_repeats
             self._wear += 0 if new else _WEAR_OF_STALE_SENTENCE
         if new and self._sentence.rstrip().endswith(_HEADING_ENDS):
@@ -121,7 +121,7 @@ class LoopPenalty:
         self._is_code ^= line.lstrip().startswith("```")
         self._last_line = line.strip() or self._last_line
         item = _without_mark(line).lower()
-        is_own = not self._has_media and item.rstrip("*. \r\n") not in self._given_words
+        is_own = not self.has_media and item.rstrip("*. \r\n") not in self._given_words
         if is_own and _ONE_WORD.fullmatch(item) and not (self._is_code or _DATA.search(line)):
             self._items.add(self._first_token)
 

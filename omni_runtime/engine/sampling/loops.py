@@ -47,11 +47,16 @@ def _count_asked(question: str) -> int:
     return max(counts, default=0)
 
 
+def items_asked(prompt: list[int], spell: Spell) -> int:
+    """A list may have an answer for each line of the prompt, and they may all be the same."""
+    num_lines = sum("\n" in spell(token) for token in prompt)
+    return max(_count_asked(question_of(prompt, spell)), num_lines)
+
+
 class LoopWatch:
     def __init__(self, prompt: list[int], spell: Spell, min_tokens: int = 0) -> None:
         self._spell, self._count_asked = spell, _count_asked(question_of(prompt, spell))
-        # A list may have an answer for each line of the prompt, and they may all be the same.
-        self._items_asked = max(self._count_asked, sum("\n" in spell(token) for token in prompt))
+        self._items_asked = items_asked(prompt, spell)
         self._uncopied = Counter(phrases(prompt, _COPIED_TOKENS))
         self._recent: tuple[int, ...] = ()
         self._stretch: list[int] = []

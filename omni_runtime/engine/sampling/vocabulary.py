@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Set
-
-from tokenizers import Tokenizer
+from typing import TYPE_CHECKING
 
 from ...errors import InputError
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 _SPECIAL_MARK = b"\xff"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -18,7 +20,7 @@ class Vocabulary:
     no text. A grammar names one as `<name>` or `<[id]>`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Set[int]) -> None:
+    def __init__(self, tokenizer: "Tokenizer", size: int, eos_ids: Set[int]) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         if not (eos_ids := {token for token in eos_ids if token < size}):
@@ -33,12 +35,15 @@ class Vocabulary:
     def is_special(self, token: int) -> bool:
         return self.tokens[token].startswith(_SPECIAL_MARK)
 
+    def spell(self, token: int) -> bytes:
+        return b"" if token >= len(self.tokens) or self.is_special(token) else self.tokens[token]
+
     def __call__(self, text: bytes) -> list[int]:
         """Tokens for text that a grammar forces. They spell exactly that text.
 
         The tokenizer's own may not: it normalises, adds spaces and reads control tokens.
         """
-        own = self._tokenizer.encode(text.decode(), add_special_tokens=False).ids
+        own = self._tokenizer.encode_batch_fast([text.decode()], False, False)[0].ids
         is_known = all(token < len(self.tokens) for token in own)
         is_exact = is_known and b"".join(self.tokens[token] for token in own) == text
         return own if is_exact else self.longest_first(text)
@@ -54,7 +59,7 @@ class Vocabulary:
         return tokens
 
 
-def _token_bytes(tokenizer: Tokenizer, size: int, eos_ids: Set[int]) -> list[bytes]:
+def _token_bytes(tokenizer: "Tokenizer", size: int, eos_ids: Set[int]) -> list[bytes]:
     decoder = repr(tokenizer.decoder)
     if "ByteLevel" in decoder:
         spell = _byte_level
