@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 from ..errors import ApiError, unsupported
 
 
-class Fields(BaseModel, extra="forbid", frozen=True, strict=True, allow_inf_nan=False):
+class Fields(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
     """A null stands for the default."""
 
     nullable: ClassVar[tuple[str, ...]] = ()

@@ -44,7 +44,8 @@ class Response:
         }
 
     def created(self) -> Event:
-        state = {"status": "in_progress", "status_details": None, "output": [], "usage": None}
+        state: Event = {"status": "in_progress", "output": []}
+        state |= {"status_details": None, "usage": None}
         return {"type": "response.created", "response": self._head | state}
 
     def _about(self, item_id: str, kind: str, /, **fields: Any) -> Event:
