@@ -182,6 +182,11 @@ class Stage(ABC):
     Settings: ClassVar[type[StageSettings]] = StageSettings
     tasks: ClassVar[tuple[str, ...]] = ("reply",)
     """The values of `Prompt.task` that it serves as a first stage. Others never reach it."""
+    streamed_tasks: ClassVar[tuple[str, ...]] = ()
+    """Those for which it takes a prompt that `goes_on`. Otherwise it gets the input joined.
+
+    It is not inherited, as a subclass may look at the prompt itself.
+    """
     takes_media_keys: ClassVar[bool] = False
     """Whether it caches its work on media, and takes them as `request.media_keys.Keyed`.
 
@@ -215,7 +220,7 @@ class Stage(ABC):
         """Take on a request."""
 
     def receive(self, chunk: Chunk) -> None:
-        """Take the previous stage's next chunk for a request that was added."""
+        """Take the previous stage's next chunk for a request that was added, or the caller's."""
         raise NotImplementedError(f"{type(self).__name__} takes no input from another stage")
 
     @abstractmethod

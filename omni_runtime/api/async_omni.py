@@ -16,6 +16,8 @@ from .call import AsyncCall
 class AsyncOmni(OmniBase):
     """A running pipeline. Calls from any number of tasks share its batches."""
 
+    _can_await = True
+
     async def generate(
         self,
         prompt: PromptInput,
@@ -37,7 +39,7 @@ class AsyncOmni(OmniBase):
 
         ticket = Ticket(request_id or new_request_id(0), 0, sink)
         try:
-            self._coordinator.submit(ticket, parsed, sampling)
+            self._submit(ticket, parsed, sampling)
             del prompt, parsed  # Their files are not needed once decoded, and a reply can be long.
             while (delta := await deltas.get()) is not None:
                 self._coordinator.on_read(ticket, delta)

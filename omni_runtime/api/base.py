@@ -18,7 +18,7 @@ from typing import Any, Self, TypeVar
 from ..calls.messages import chat_prompt
 from ..calls.settings import CallSettings, read_turn_detection
 from ..calls.switchboard import Switchboard, room_for_calls
-from ..coordinator import Coordinator
+from ..coordinator import Coordinator, Ticket
 from ..deploy.loader import SHARED_KEYS, load_deploy_config
 from ..deploy.placement import plan_workers
 from ..deploy.schema import StageConfig
@@ -29,6 +29,7 @@ from ..request.prompt_media import decode_voice
 from ..request.prompts import ParsedPrompt, check_item_counts, parse_modalities, parse_prompt
 from ..request.sampling_params import SamplingParams, with_defaults
 from .call import AsyncCall, Call
+from .feeders import Feeder
 from .profiles import Profiler
 from .stats import StatsLog
 
@@ -41,6 +42,8 @@ _CLI_KEYS = (*SHARED_KEYS, "async_chunk", "shm_threshold_bytes")
 
 
 class OmniBase:
+    _can_await = False
+
     def __init__(
         self,
         model: str | os.PathLike[str] | None = None,
@@ -197,6 +200,8 @@ class OmniBase:
         parsed = parse_prompt(prompt)
         if (task := parsed.prompt.task) not in self.tasks:
             raise InputError(f"this pipeline's first stage cannot {task}")
+        if not (parsed.pieces is None or self._can_await or isinstance(parsed.pieces, Iterable)):
+            raise InputError("an async iterator needs AsyncOmni; give Omni a plain one")
         check_item_counts(parsed.prompt, self.deploy_config.stages[0].limit_mm_per_prompt)
         wanted = parse_modalities(modalities) or parsed.modalities or self._modalities
         if missing := set(wanted) - set(self._coordinator.output_types):
@@ -268,6 +273,11 @@ class OmniBase:
         if settings.transcribes or not self._switchboard.room.clips:
             self.warm_up()
         return kind(self._switchboard, self._request_in_call, settings, *options)
+
+    def _submit(self, ticket: Ticket, parsed: ParsedPrompt, sampling: list[SamplingParams]) -> None:
+        self._coordinator.submit(ticket, parsed, sampling)
+        if parsed.pieces is not None:
+            Feeder(self._coordinator, ticket).start(parsed.pieces, self._can_await)
 
     def _abort(self, request_ids: str | Iterable[str]) -> None:
         self._coordinator.abort_ids(

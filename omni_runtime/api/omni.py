@@ -149,7 +149,7 @@ class Omni(OmniBase):
                         ticket.error = prompt
                         events.put((ticket, None))
                     else:
-                        self._coordinator.submit(ticket, prompt, sampling)
+                        self._submit(ticket, prompt, sampling)
                 if not live:
                     return
                 ticket, delta = events.get()

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -20,8 +21,9 @@ from ..request.outputs import OmniRequestOutput
 from ..request.prompts import ParsedPrompt, Prompt
 from ..request.sampling_params import SamplingParams, derive_seed
 from ..stage import Chunk
-from ..wire.messages import Check, Crash, Failure, Lost, Message, Numbered, Open
+from ..wire.messages import Ack, Check, Crash, Failure, Lost, Message, Numbered, Open
 from .courier import Courier
+from .feed import Feed
 from .hearing import Hearing
 from .media_decoder import MediaDecoder
 from .media_reader import MediaReader
@@ -106,6 +108,10 @@ class Coordinator:
             if stage.final_output_type and stage.final_output_type in wanted
         }
         ticket.undecoded, ticket.turns = parsed, _turns(parsed.prompt)
+        if parsed.prompt.goes_on:
+            first = ticket.stages[0]
+            is_joined = parsed.prompt.task not in vars(first.stage_class).get("streamed_tasks", ())
+            ticket.prompt_text, ticket.feed = None, Feed(first.max_queued_chunks, is_joined)
         self._do(self._enqueue, ticket, parsed.timeout or self._config.pipeline.request_timeout)
 
     def _enqueue(self, ticket: Ticket, timeout: float | None) -> None:
@@ -118,6 +124,22 @@ class Coordinator:
         except EngineDeadError as error:
             self._end(ticket, error)
 
+    def feed(self, ticket: Ticket, chunk: Chunk) -> None:
+        """The next of the input that follows its prompt, if its `feed` has room."""
+        self._do(self._feed, ticket, chunk)
+
+    def _feed(self, ticket: Ticket, chunk: Chunk) -> None:
+        if (feed := ticket.feed) is None or feed.is_closed:
+            return
+        try:
+            feed.add(chunk)
+        except InputError as error:
+            self._end(ticket, error)
+        self._router.send_input(ticket)
+        if feed.is_joined and chunk.last and (parsed := ticket.undecoded):
+            ticket.undecoded = replace(parsed, prompt=feed.joined(parsed.prompt))
+            self._start(ticket)
+
     def _admit(self) -> None:
         while self._at_the_door and len(self._admitted) < self._config.pipeline.max_requests:
             ticket = next(iter(self._at_the_door))
@@ -126,7 +148,8 @@ class Coordinator:
 
     def _start(self, ticket: Ticket) -> None:
         """Also again, after `_set_aside`."""
-        if ticket not in self._admitted:
+        feed = ticket.feed
+        if ticket not in self._admitted or (feed and feed.is_joined and not feed.is_complete):
             return
         parsed, ticket.undecoded = ticket.undecoded, None
         if parsed is None:
@@ -182,10 +205,12 @@ class Coordinator:
         for message in messages:
             if isinstance(message, Crash):
                 self._router.on_crash(message.attempt_ids, message.message, message.out_of_memory)
-            elif not isinstance(message, Numbered | Check | Lost | Failure):
+            elif not isinstance(message, Numbered | Ack | Check | Lost | Failure):
                 raise TypeError(f"a stage sent {type(message).__name__} to the caller")
             elif (attempt := self._router.attempts.get(message.attempt_id)) is None:
                 continue
+            elif isinstance(message, Ack):
+                self._router.on_ack(attempt.ticket, message)
             elif isinstance(message, Failure) and message.bad_input:
                 self._end(attempt.ticket, InputError(message.message).as_too_long(message.too_long))
             elif isinstance(message, Failure):
@@ -195,7 +220,9 @@ class Coordinator:
                 if attempt.hop.input is None and attempt.ticket.undecoded:  # It may lack media.
                     self._set_aside(attempt.ticket)
                     self._start(attempt.ticket)
-            elif isinstance(message, Numbered) and message.number == attempt.received:
+            elif isinstance(message, Check):
+                self._router.on_check(attempt)
+            elif message.number == attempt.received:
                 self._receive(attempt, message)
 
     def _receive(self, attempt: Attempt, message: Numbered) -> None:
@@ -332,6 +359,9 @@ class Coordinator:
         if error is not None:
             ticket.error = type(error)(f"prompt {ticket.index}: {error}")
             vars(ticket.error).update(vars(error))
+        if ticket.feed:
+            ticket.error = ticket.feed.error or ticket.error
+            ticket.feed.close()
         try:
             for stage_id in list(ticket.unfinished) if error is None else ():
                 ticket.deliver(stage_id, Chunk("", finish_reason="abort"))

@@ -6,7 +6,7 @@ from functools import partial
 
 from ..profiling.timeline import Recorder
 from ..request.media_keys import bytes_in
-from ..wire.messages import Abort, Address, Check, Keep, Message, Open
+from ..wire.messages import Abort, Address, Check, Keep, Message, Numbered, Open
 from ..wire.outbox import Outbox
 from ..worker.thread_pool import ThreadPool
 
@@ -34,7 +34,7 @@ class Courier:
         self._is_closed = False
         self.media_bytes = 0
 
-    def put(self, address: Address, message: Open | Check | Abort | Keep) -> None:
+    def put(self, address: Address, message: Open | Numbered | Check | Abort | Keep) -> None:
         if isinstance(message, Open):
             text_bytes, media_bytes = _sizes(message)
             self.media_bytes += media_bytes

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from ..deploy.placement import WorkerPlan
 from ..deploy.schema import HEARING_ID, StageConfig
 from ..errors import EngineDeadError, EngineGenerateError
-from ..wire.messages import Abort, Check, Hop, Keep, Open, Route
+from ..wire.messages import Abort, Ack, Check, Hop, Keep, Open, Route
 from .courier import Courier
 from .replicas import ON_TRIAL, Replica, choose
 from .ticket import Attempt, Ticket
@@ -167,8 +167,31 @@ class Router:
                 self._courier.put(
                     hop.address, Open(hop.attempt_id, route, ticket.voice, ticket.prompt)
                 )
+                if ticket.feed:
+                    ticket.feed.rewind()
+                    self.send_input(ticket)
             elif hop.input not in ticket.attempts and hop.input not in spared:
-                self._courier.put(hop.address, Check(hop.attempt_id, route))
+                num_sent = ticket.feed.num_sent if ticket.feed and hop.input is None else None
+                self._courier.put(hop.address, Check(hop.attempt_id, route, num_sent))
+
+    def send_input(self, ticket: Ticket) -> None:
+        """What the first stage has room for, of the caller's chunks."""
+        if ticket.feed and (first := ticket.attempts.get(ticket.first_id)):
+            for message in ticket.feed.take_due(first.hop):
+                self._courier.put(first.hop.address, message)
+
+    def on_ack(self, ticket: Ticket, ack: Ack) -> None:
+        if ticket.feed:
+            ticket.feed.on_ack(ack)
+            self.send_input(ticket)
+
+    def on_check(self, attempt: Attempt) -> None:
+        """A suspect that waits for its caller cannot get further, and must not keep others out."""
+        ticket = attempt.ticket
+        if ticket.crashes and ticket.quiet_ticks > 1 and ticket.feed and ticket.feed.is_dry:
+            for stage_id in attempt.replica.stage_ids:
+                del ticket.crashes[stage_id]
+            self.unsettle()
 
     def check(self, ticket: Ticket) -> None:
         """Find out whether a quiet request waits for a message that was lost."""

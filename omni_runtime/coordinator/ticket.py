@@ -17,6 +17,7 @@ from ..request.sampling_params import SamplingParams
 from ..stage import SAMPLE_RATE, Chunk, Logprob
 from ..wire.messages import Hop, Numbered
 from .delivered import Delivered
+from .feed import Feed
 from .replicas import Replica
 
 _DELTA_BYTES, _LOGPROB_BYTES = 1000, 200  # Roughly what Python needs for them.
@@ -51,6 +52,7 @@ class Ticket:
     prompt: Prompt | None = None
     """With its media decoded. It is kept to the end, for a replay."""
     voice: str | Audio | None = None
+    feed: Feed | None = None
     undecoded: ParsedPrompt | None = None
     """Until it is admitted, and again if its media may have to be decoded a second time."""
     media_keys: list[str] = field(default_factory=list)

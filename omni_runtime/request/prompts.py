@@ -3,7 +3,7 @@
 import itertools
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import AsyncIterable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path
@@ -81,6 +81,8 @@ class Prompt:
     """For a stage that cannot hear: by kind, the words of each item, or None if it is mute."""
     tools: Tools | None = None
     """The functions that it offers. Only `messages` come with any."""
+    goes_on: bool = False
+    """The text to speak is still to come. The stage gets it in chunks, through `receive`."""
 
     def media_items(self) -> list[Any]:
         return [item for of_kind in self.media.values() for item in of_kind]
@@ -109,6 +111,8 @@ class ParsedPrompt:
     voice: Any = None
     """A name or path as a string, or else a clip in any form that `load_audio` takes."""
     timeout: float | None = None
+    pieces: Iterable[Any] | AsyncIterable[Any] | None = None
+    """Of the text, if the prompt `goes_on`."""
 
 
 def parse_prompt(given: Any) -> ParsedPrompt:
@@ -131,7 +135,13 @@ def parse_prompt(given: Any) -> ParsedPrompt:
     media = _media_by_kind(_mapping(values, "multi_modal_data"))
     if media and values.keys() & {"speak", "transcribe"}:
         raise InputError("'multi_modal_data' does not go with 'speak' or 'transcribe'")
-    if "speak" in values:
+    pieces = values["speak"] if _is_lazy(values.get("speak")) else None
+    if pieces is not None:
+        prompt = Prompt(text="", task="speak", goes_on=True)
+    elif "speak" in values:
+        if not isinstance(values["speak"], str):
+            kind = type(values["speak"]).__name__
+            raise InputError(f"'speak' must be a string or an iterator of strings, not {kind}")
         if not checked_text(values["speak"], "'speak'").strip():
             raise InputError("there is no text to speak")
         prompt = Prompt(text=values["speak"], task="speak")
@@ -162,7 +172,13 @@ def parse_prompt(given: Any) -> ParsedPrompt:
         parse_modalities(values.get("modalities", _USUAL_OUTPUT.get(prompt.task))),
         _voice(values.get("voice")),
         _timeout(values.get("timeout")),
+        pieces,
     )
+
+
+def _is_lazy(value: Any) -> bool:
+    """A list is not: it may be meant as several texts."""
+    return isinstance(value, Iterable | AsyncIterable) and not isinstance(value, Sized)
 
 
 def parse_modalities(given: Any) -> list[str] | None:

@@ -81,7 +81,10 @@ class Numbered:
 
 @dataclass(frozen=True)
 class Ack:
-    """To a producer: its consumer's stage has taken this many chunks."""
+    """To a producer: its consumer's stage has taken this many chunks.
+
+    The caller has no attempt, so one to it names the consumer's twice.
+    """
 
     attempt_id: int
     consumer: int

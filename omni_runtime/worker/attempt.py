@@ -47,7 +47,10 @@ class Attempt:
         self.received = 0
         self.input: deque[Numbered] = deque()
         self._outbox, self._async_chunk, self._voice = outbox, async_chunk, opening.voice
-        self._producer = next((h for h in opening.route.hops if h.stage_id == self.hop.input), None)
+        hops = (hop for hop in opening.route.hops if hop.stage_id == self.hop.input)
+        self._producer = next(((hop.address, hop.attempt_id) for hop in hops), None)
+        if opening.prompt and opening.prompt.goes_on:
+            self._producer = CALLER, self.id
         self._taken = self._acknowledged = 0
         self._is_input_cut = False
         self._input_stop_reason: str | int | None = None
@@ -99,10 +102,8 @@ class Attempt:
 
     def acknowledge(self) -> None:
         if self._producer is not None and not self.has_all_input:
-            self._acknowledged = self._taken
-            self._outbox.put(
-                self._producer.address, Ack(self._producer.attempt_id, self.id, self._taken)
-            )
+            self._acknowledged, (address, attempt_id) = self._taken, self._producer
+            self._outbox.put(address, Ack(attempt_id, self.id, self._taken))
 
     def emit(self, chunk: Chunk, peak_memory_mb: float) -> None:
         stage_id, usage = self.hop.stage_id, {}
@@ -216,7 +217,7 @@ class Attempt:
 
     def lacks_input(self, num_sent: int | None) -> bool:
         """`num_sent` is None if its producer is gone."""
-        if self.hop.input is None or self.is_finished:
+        if self._producer is None or self.is_finished:
             return False
         return not self.has_all_input if num_sent is None else num_sent > self.received
 

@@ -28,6 +28,7 @@ from .answer_form import AnswerForm
 from .intake import Intake
 from .media_cache import MediaCache
 from .prompt_reader import PromptReader
+from .recital import Recital
 from .reply import Reply, ReplySequence
 from .tools.dialect import find_dialect
 
@@ -61,6 +62,7 @@ class Thinker(EngineStage[Reply]):
     Settings: ClassVar[type[ThinkerSettings]] = ThinkerSettings
     settings: ThinkerSettings
     tasks = ("reply", "speak", "transcribe", "check")
+    streamed_tasks = ("speak",)
     takes_media_keys = True
     hearing_class = "omni_stages.whisper.stage:Whisper"
     hearing_keys = ("asr_model", "asr_language")
@@ -73,6 +75,7 @@ class Thinker(EngineStage[Reply]):
         self._family.tokenizer.no_padding()
         super().__init__(settings, context, self._family.decoder)
         self._dialect = find_dialect(self._family)
+        self._recitals: dict[str, Recital] = {}
         self._intake = Intake(
             self._family,
             self._engine,
@@ -110,13 +113,21 @@ class Thinker(EngineStage[Reply]):
     def can_think(self) -> bool:
         return "enable_thinking" in self._family.processor_keys and self._dialect.tags.has_reasoning
 
-    def prepare(self, request: Request) -> ReplySequence | Chunk:
+    def prepare(self, request: Request) -> ReplySequence | Chunk | Recital:
         if request.prompt is None:
             raise ConfigError("the thinker must be stage 0")
         options = self._default_options | request.prompt.processor_kwargs
-        return self._intake.take(request, replace(request.prompt, processor_kwargs=options))
+        prompt = replace(request.prompt, processor_kwargs=options, goes_on=False)
+        if not request.prompt.goes_on:
+            return self._intake.take(request, prompt)
+        if not (request.has_consumer and self._family.has_hand_over):
+            return Recital(None)
+        return Recital(lambda text: self._intake.take(request, replace(prompt, text=text)))
 
-    def add(self, request: Request, prepared: ReplySequence | Chunk) -> None:
+    def add(self, request: Request, prepared: ReplySequence | Chunk | Recital) -> None:
+        if isinstance(prepared, Recital):
+            self._recitals[request.request_id] = prepared
+            return
         if isinstance(prepared, Chunk):
             self._endings[request.request_id] = prepared
             return
@@ -124,4 +135,37 @@ class Thinker(EngineStage[Reply]):
         self._live[request.request_id] = Reply(prepared, self._family, request.has_consumer)
 
     def _advance(self, reply: Reply, result: StepResult) -> Chunk | None:
-        return reply.advance(result)
+        chunk = reply.advance(result)
+        recital = self._recitals.get(result.request_id)
+        return recital.within(chunk) if chunk and recital else chunk
+
+    def receive(self, chunk: Chunk) -> None:
+        self._recitals[chunk.request_id].receive(chunk)
+
+    def is_full(self, request_id: str) -> bool:
+        return self._recitals[request_id].is_full
+
+    def has_work(self) -> bool:
+        return super().has_work() or any(each.can_go_on for each in self._recitals.values())
+
+    def step(self) -> list[Chunk]:
+        chunks = []
+        for request_id, recital in list(self._recitals.items()):
+            while recital.can_go_on:
+                if isinstance(part := recital.next_part(), ReplySequence):
+                    self._engine.add(part)
+                    self._live[request_id] = Reply(part, self._family, True)
+                    continue
+                chunks.append(part)
+                if part.last:
+                    self.drop(request_id)
+        return chunks + super().step() if super().has_work() else chunks
+
+    def hold(self, request_id: str, held: bool) -> None:
+        super().hold(request_id, held)
+        if recital := self._recitals.get(request_id):
+            recital.is_held = held
+
+    def drop(self, request_id: str) -> None:
+        super().drop(request_id)
+        self._recitals.pop(request_id, None)

@@ -1,6 +1,7 @@
 """The prompt forms `speak` and `transcribe`, and the voices on offer, for each kind of pipeline."""
 
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -11,10 +12,12 @@ from tiny_families import load_reference, write_family
 from tiny_minicpmo import EOS_CODE, hum
 from tokenizers import Tokenizer
 from toy_ears import EARS, Ears
+from transformers import AutoConfig
 
-from omni_runtime import ConfigError, InputError, Omni, SamplingParams
+from omni_runtime import ConfigError, InputError, Mark, Omni, SamplingParams
 from omni_runtime.engine.engine import Engine
 from omni_runtime.jobs.requests import Shared, build_request
+from omni_runtime.request.outputs import join
 from omni_runtime.request.prompts import parse_prompt
 from omni_runtime.stage import Chunk, Request
 from omni_stages.minicpmo.token2wav.voice.voices import voice_names
@@ -46,6 +49,12 @@ def qwen(tmp_path_factory):
     return write_family("qwen2_5_omni", tmp_path_factory.mktemp("qwen"))
 
 
+@pytest.fixture(scope="module")
+def qwen_omni(qwen):
+    with Omni(qwen, executor="inline", num_timesteps=2) as omni:
+        yield omni
+
+
 def test_piper_speaks_without_the_decoder(piper, tiny_voice, monkeypatch):
     monkeypatch.delattr(Engine, "step")
     short = [SamplingParams(max_tokens=1, stop="words"), SamplingParams(seed=5)]
@@ -57,6 +66,40 @@ def test_piper_speaks_without_the_decoder(piper, tiny_voice, monkeypatch):
     chunks = run_stage(talker, Request("r", short[1]), [Chunk("r", TEXT, finish_reason="stop")])
     frames = sum(chunk.tensors["latent"].shape[1] for chunk in chunks[:-1])
     assert len(speech.audio) == pytest.approx(frames * 256 * 24000 / 22050, abs=1)
+
+
+@pytest.mark.parametrize("size", [1, 7, 5000])
+def test_piper_speaks_pieces_as_it_does_their_whole(piper, size):
+    whole = f"# Hi\n\n{TEXT} It costs $5.20, **or so**. 你好 🎉" + " " * 1100 + "End."
+    pieces = (whole[start : start + size] for start in range(0, len(whole), size))
+    prompts = [{"speak": each, "modalities": ["text", "audio"]} for each in (pieces, whole)]
+    text, speech, _, expected = piper.generate(prompts, [None, SamplingParams(seed=5)])
+    assert (text.text, speech.marks) == (whole, expected.marks)
+    assert torch.equal(speech.audio, expected.audio)
+
+
+def spoken_in_pieces(omni, pieces, sampling):
+    """The last piece is given only once there has been sound."""
+    has_spoken = threading.Event()
+
+    def source():
+        yield from pieces[:-1]
+        assert has_spoken.wait(120)
+        yield pieces[-1]
+
+    deltas = {"text": [], "audio": []}
+    for delta in omni.stream({"speak": source(), "modalities": ["text", "audio"]}, sampling):
+        deltas[delta.final_output_type].append(delta)
+        if delta.audio is not None and len(delta.audio):
+            has_spoken.set()
+    return map(join, deltas.values())
+
+
+def test_piper_speaks_before_the_pieces_end_and_is_silent_without_any(piper):
+    text, _ = spoken_in_pieces(piper, ["It has be", "gun, you see. And", " ends."], None)
+    assert text.text == "It has begun, you see. And ends."
+    (silence,) = piper.generate({"speak": iter([])})
+    assert (len(silence.audio), silence.outputs[0].finish_reason) == (0, "stop")
 
 
 def test_piper_offers_its_voices_by_name(piper, tiny_voice, tmp_path):
@@ -92,7 +135,7 @@ def test_a_model_without_ears_transcribes_past_its_context(piper, monkeypatch):
     ("prompt", "problem"),
     [
         ({"speak": " \n"}, "no text to speak"),
-        ({"speak": ["Hi"]}, "'speak' must be a string"),
+        ({"speak": ["Hi"]}, "'speak' must be a string or an iterator of strings, not list"),
         ({"speak": "Hi", "prompt": "Hi"}, "exactly one of"),
         ({"speak": "Hi", "language": "en"}, "only with 'transcribe'"),
         ({"speak": "Hi", "multi_modal_data": {"image": b"x"}}, "does not go with"),
@@ -137,6 +180,19 @@ def test_minicpmo_speaks_as_if_the_text_were_a_span_of_the_prompt(minicpmo, tiny
     assert speech.outputs[0].token_ids == expected.outputs[0].token_ids
     with pytest.raises(InputError, match="the context has 400; send it in parts"):
         minicpmo.generate({"speak": "a" * 200})
+
+
+def test_minicpmo_speaks_pieces_a_sentence_at_a_time_and_marks_each(minicpmo):
+    talker = SamplingParams(temperature=0, logit_bias={EOS_CODE: 100}, min_tokens=30)
+    pieces = ["Dr. Lee is", " in. Co", "me now!\n"]
+    text, speech = spoken_in_pieces(minicpmo, pieces, [None, talker])
+    alone = minicpmo.generate([{"speak": "Dr. Lee is in."}, {"speak": "Come now!"}], [None, talker])
+    assert (text.text, speech.outputs[0].finish_reason) == ("".join(pieces), "stop")
+    assert speech.outputs[0].token_ids == [c for item in alone for c in item.outputs[0].token_ids]
+    assert speech.marks == [Mark(len(alone[0].audio), 15), Mark(len(speech.audio), 25)]
+    assert alone[1].marks == [Mark(len(alone[1].audio), 9)]
+    (brief,) = minicpmo.generate({"speak": "Hi."}, [None, TALKER])
+    assert brief.marks == [Mark(len(brief.audio), 3)]
 
 
 def test_speech_survives_a_replay_of_the_thinker(minicpmo, monkeypatch):
@@ -216,12 +272,24 @@ def test_qwen_hands_over_the_states_that_transformers_has_for_the_text(qwen):
     torch.testing.assert_close(handed, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_qwen_speaks_and_transcribes_through_all_of_its_stages(qwen):
+def test_qwen_speaks_pieces_a_sentence_at_a_time_and_marks_each(qwen, qwen_omni):
+    end = AutoConfig.from_pretrained(qwen).talker_config.tts_codec_end_token_id
+    sampling = [None, SamplingParams(temperature=0, logit_bias={end: 100}, min_tokens=40)]
+    text, speech = spoken_in_pieces(qwen_omni, ["It is", " in. Co", "me!"], sampling)
+    alone = qwen_omni.generate([{"speak": "It is in."}, {"speak": "Come!"}], sampling)
+    assert (text.text, speech.outputs[0].finish_reason) == ("It is in. Come!", "stop")
+    assert speech.outputs[0].token_ids == [c for item in alone for c in item.outputs[0].token_ids]
+    assert speech.marks == [Mark(len(alone[0].audio), 10), Mark(len(speech.audio), 15)]
+    sampling[1].max_tokens = 45
+    (cut,) = qwen_omni.generate({"speak": iter(["It is in. Come! Now."])}, sampling)
+    assert (len(cut.audio), cut.outputs[0].finish_reason) == (44 * 480, "length")
+
+
+def test_qwen_speaks_and_transcribes_through_all_of_its_stages(qwen, qwen_omni):
     sampling = [SamplingParams(max_tokens=3), SamplingParams(min_tokens=20, max_tokens=20)]
     prompts = [{"speak": text, "modalities": ["text", "audio"]} for text in (TEXT, "Other words.")]
-    with Omni(qwen, executor="inline", num_timesteps=2) as omni:
-        text, speech, _, other = omni.generate(prompts, sampling)
-        (heard,) = omni.generate({"transcribe": hum(1, 200), "language": "zh"}, sampling)
+    text, speech, _, other = qwen_omni.generate(prompts, sampling)
+    (heard,) = qwen_omni.generate({"transcribe": hum(1, 200), "language": "zh"}, sampling)
     assert (text.text, text.outputs[0].finish_reason) == (TEXT, "stop")
     assert len(speech.audio) == 20 * 480
     assert speech.outputs[0].token_ids != other.outputs[0].token_ids

@@ -20,7 +20,7 @@ from omni_runtime.engine.token_sequence import TokenSequence
 from omni_runtime.hosts.base import addresses_of
 from omni_runtime.profiling.timeline import Recorder
 from omni_runtime.request.prompts import ParsedPrompt, Prompt
-from omni_runtime.stage import Chunk, Stage, StageContext
+from omni_runtime.stage import Chunk, Mark, Stage, StageContext
 from omni_runtime.wire.messages import CALLER
 from omni_runtime.worker.stage_loop import StageLoop
 
@@ -38,13 +38,18 @@ def checksum(before, code):
 
 
 class Thinker(Stage):
+    """It passes on the chunks of a prompt that goes on."""
+
     def __init__(self, rng):
         super().__init__(None, StageContext())
         self.scheduler = Scheduler(PAGES, PAGE_SIZE, 4, 12, max_kept_pages=6)
         self.rng, self.live, self.cache = rng, self.scheduler.sequences, {}
-        self.forced = {}
+        self.forced, self.echo = {}, Echo(rng)
 
     def add(self, request, prepared):
+        if request.prompt.goes_on:
+            self.echo.add(request, prepared)
+            return
         prompt, forced = list(request.prompt.token_ids), deque(request.forced_draws)
         self.forced[request.request_id] = forced
         self.scheduler.add(
@@ -52,11 +57,18 @@ class Thinker(Stage):
         )
 
     def has_work(self):
-        return self.scheduler.has_work()
+        return self.scheduler.has_work() or self.echo.has_work()
+
+    def receive(self, chunk):
+        self.echo.receive(chunk)
+
+    def is_full(self, request_id):
+        return self.echo.is_full(request_id)
 
     def step(self):
         slices = self.scheduler.next().slices.items()
-        return [chunk for sequence, piece in slices if (chunk := self.compute(sequence, piece))]
+        chunks = [chunk for sequence, piece in slices if (chunk := self.compute(sequence, piece))]
+        return chunks + self.echo.step()
 
     def compute(self, sequence, piece):
         slots = [(piece.pages[i // PAGE_SIZE], i % PAGE_SIZE) for i in range(piece.end)]
@@ -72,10 +84,14 @@ class Thinker(Stage):
         return Chunk(sequence.request_id, f"{token} ", [token], finish_reason=reason)
 
     def hold(self, request_id, held):
-        self.live[request_id].held = held
+        if request_id in self.echo.live:
+            self.echo.hold(request_id, held)
+        else:
+            self.live[request_id].held = held
 
     def drop(self, request_id):
         self.scheduler.drop(request_id)
+        self.echo.drop(request_id)
 
 
 class Follower(Stage):
@@ -116,6 +132,11 @@ class Follower(Stage):
         self.held.discard(request_id)
 
 
+class Echo(Follower):
+    def fill(self, chunk, tokens, state):
+        chunk.text, chunk.token_ids, chunk.draws = "".join(f"{t} " for t in tokens), tokens, []
+
+
 class Talker(Follower):
     def fill(self, chunk, tokens, state):
         for token in tokens:
@@ -131,6 +152,8 @@ class Vocoder(Follower):
         for code in codes:
             state["sum"] = checksum(state["sum"], code)
             samples += [code, state["sum"]]
+            state["count"] = count = state.get("count", 0) + 1
+            chunk.marks.append(Mark(2 * count, count))
         chunk.audio = np.array(samples, np.float32)
 
 
@@ -139,6 +162,8 @@ class Reply:
         self.length, self.modalities = length, modalities
         self.deltas, self.ends, self.num_read, self.was_aborted = [], 0, 0, False
         self.deaths_in_a_row = 0
+        self.fed = []
+        """The tokens that its caller has sent in, if its prompt goes on."""
 
     def __call__(self, ticket, delta):
         assert not self.ends, "output after the end"
@@ -160,6 +185,11 @@ class Reply:
         for code, carried in zip(codes, samples[1::2], strict=True):
             assert carried == (total := checksum(total, code))
         assert all(code // 10 == token for code, token in zip(codes, tokens, strict=False))
+        marks = [mark for delta in self.of("audio") for mark in delta.marks]
+        assert marks == [Mark(2 * count, count) for count in range(1, len(codes) + 1)]
+        if self.ticket.feed:
+            assert tokens == self.fed[: len(tokens)]
+            assert [code // 10 for code in codes] == self.fed[: len(codes)]
         if self.ticket.error is None:
             for kind in self.modalities:
                 finished = [delta.finished for delta in self.of(kind)]
@@ -182,7 +212,7 @@ class Simulation:
         self.asleep = {address for address, plan in self.plans.items() if plan.starts_late}
         self.wires, self.jobs = defaultdict(deque), defaultdict(list)
         self.loops, self.stages, self.replies = {}, {}, []
-        self.unnoticed = set()
+        self.unnoticed, self.stalled = set(), set()
         for address in self.plans:
             if address not in self.asleep:
                 self.start(address)
@@ -222,10 +252,27 @@ class Simulation:
     def submit(self, prompt, length, modalities=("text", "audio"), **fields):
         return self.send_in(Reply(length, modalities), Prompt(token_ids=prompt, **fields))
 
+    def submit_in_pieces(self, length, modalities=("text", "audio")):
+        """Its caller sends a token whenever `advance` chooses to, and there is room."""
+        return self.send_in(Reply(length, modalities), Prompt(task="speak", goes_on=True))
+
+    def can_feed(self, reply):
+        feed = reply.ticket.feed
+        is_open = feed and not (feed.is_closed or feed.is_complete)
+        return is_open and feed.has_room and reply not in self.stalled
+
+    def feed(self, reply):
+        if len(reply.fed) == reply.length:
+            self.coordinator.feed(reply.ticket, Chunk("", finish_reason="stop"))
+        else:
+            reply.fed.append(self.rng.randrange(100))
+            self.coordinator.feed(reply.ticket, Chunk("", token_ids=reply.fed[-1:]))
+
     def send_in(self, reply, prompt):
         reply.ticket = Ticket(f"r{len(self.replies)}", len(self.replies), reply)
         self.replies.append(reply)
-        sampling = [SamplingParams(max_tokens=reply.length), SamplingParams(), SamplingParams()]
+        most = None if prompt.goes_on else reply.length
+        sampling = [SamplingParams(max_tokens=most), SamplingParams(), SamplingParams()]
         parsed = ParsedPrompt(prompt, modalities=list(reply.modalities))
         self.coordinator.submit(reply.ticket, parsed, sampling)
         return reply
@@ -274,6 +321,7 @@ class Simulation:
         choices += [(lambda sends: sends.popleft()(), self.large_sends)] if self.large_sends else []
         unread = [r for r in self.replies if r.num_read < len(r.deltas) and is_reading(r)]
         choices += [(self.read, reply) for reply in unread]
+        choices += [(self.feed, reply) for reply in self.replies if self.can_feed(reply)]
         if choices:
             action, argument = self.rng.choice(choices)
             action(argument)
@@ -324,6 +372,6 @@ class Simulation:
         for address, stage in self.stages.items():
             assert not stage.live
             assert not self.loops[address]._attempts, "something is still kept for a replay"
-            assert address[0] or stage.scheduler.num_free_pages == PAGES
+            assert address[0] or (stage.scheduler.num_free_pages == PAGES and not stage.echo.live)
         assert not self.coordinator._router.attempts
         assert not any(replica.tickets for replica in self.coordinator._router.replicas)

@@ -195,6 +195,21 @@ class Speaker(Transform):
         return Chunk(chunk.request_id, "", ids, audio, finish_reason=end, marks=chunk.marks)
 
 
+class Reader(Writer):
+    """It knows only whole texts to speak."""
+
+    tasks = ("speak",)
+
+
+class Dictation(Transform):
+    """It passes on the pieces of a text to speak."""
+
+    tasks = streamed_tasks = ("speak",)
+
+    def convert(self, chunk):
+        return chunk
+
+
 class CoreCounter(Writer):
     """Its token ids are the cores that each step was offered."""
 

@@ -4,6 +4,7 @@ import textwrap
 import pytest
 
 from omni_stages.speech.segmenter import Segmenter
+from omni_stages.speech.sentences import Sentences
 
 OPENING = "Hello. Listen. "  # Uses up the two short pieces with which a reply starts.
 
@@ -178,3 +179,18 @@ def test_each_word_knows_its_end_in_the_text_as_written(marked):
     found = Segmenter(first_words=4).feed(text, last=True)
     ends = [end for piece in found for end in piece.word_ends]
     assert [text[start:end] for start, end in zip([0, *ends], ends, strict=False)] == parts
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "Dr. Lee paid $5.20. ^Why? ^*Because*\n\n^- it was due, e.g. Monday.  ",
+        "... So.\n^今天天气很好，我们去公园。^好。",
+        "word " * 40 + "and, ^" + "word " * 60 + "^" + "x" * 300 + "^x",
+    ],
+)
+def test_sentences_keep_every_character(marked):
+    text, cutter = marked.replace("^", ""), Sentences()
+    assert Sentences().feed(text, last=True) == marked.split("^")
+    by_character = [sentence for character in text for sentence in cutter.feed(character)]
+    assert by_character + cutter.feed("", last=True) == marked.split("^")
