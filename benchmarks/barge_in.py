@@ -5,6 +5,7 @@ of the folder is spoken over the reply to the clip before. The clips enter as th
 stream, so a device's own delay and the echo canceller's are not in the times.
 
 Run it with nothing else running. It takes the length of the clips, and three seconds for each.
+Flags that it does not know go to `serve`.
 """
 
 import argparse
@@ -143,12 +144,12 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path, help="of .flac or .wav clips, a sentence in each")
     parser.add_argument("--clips", type=int, help="take only so many, the shortest first")
-    args = parser.parse_args()
+    args, serve_flags = parser.parse_known_args()
     paths = sorted(path for path in args.folder.iterdir() if path.suffix in (".flac", ".wav"))
     clips = sorted(map(from_first_word, paths), key=len)[: args.clips]
     if not clips:
         parser.error(f"{args.folder} has no clips")
-    with serve("vlm_voice") as server, playground(server.url) as page:
+    with serve("vlm_voice", *serve_flags) as server, playground(server.url) as page:
         page.get_by_label("System prompt").fill("Answer in several sentences.")
         page.get_by_role("button", name="Call").click()
         page.get_by_text("Listening").wait_for()

@@ -23,7 +23,7 @@ from browsing import (
 )
 from client_calls import clip, picture
 from helpers import chat, live_counts, wait_until
-from media_files import muxed, sweep
+from media_files import muxed, saved, sweep
 from playwright.sync_api import expect
 from server_stages import hearing_engine, parrot_engine
 from serving import serving
@@ -389,6 +389,21 @@ def test_the_size_limit_is_stated_and_old_files_make_room(visit, echo):
             await_replies(page, turn)
     assert [len(audio.samples) for audio in Echo.prompt.media["audio"]] == [60_002, 60_003]
     expect(page.locator(".left-out:visible")).to_contain_text("1.wav. The whole chat is sent")
+
+
+def test_a_pdf_goes_as_its_pages(visit, echo):
+    sheet, page = sample_image(), visit(echo)
+    report = saved(sheet, "PDF", save_all=True, append_images=[sheet])
+    attach(page, ("report.pdf", report), ("cut.pdf", report[:40]))
+    ask(page, "hi")
+    expect(page.get_by_role("alert")).to_contain_text("cut.pdf: ")
+    page.get_by_role("button", name="Send").click()
+    await_replies(page, 1)
+    assert said_to_the_model() == [("user", "image", "image", "hi")]
+    expect(page.locator(".user .document")).to_have_text("report.pdf")
+    attach(page, ("bad.png", b"not a picture"))  # The server counts it after the pages.
+    ask(page, "and this")
+    expect(page.get_by_role("alert")).to_contain_text("bad.png: ")
 
 
 def test_a_video_file_with_only_sound_is_a_clip(visit, echo):

@@ -104,7 +104,7 @@ def test_a_call_is_interrupted_and_goes_on_as_a_typed_chat(visit, server, monkey
     until(page, "scheduled.filter(piece => piece.ended).length > 5")
     first = page.locator(".reply").first
     expect(first.locator("[data-name=Delay] b")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
-    expect(first.locator("[data-name='End of turn'], [data-name=Hearing]").first).to_be_visible()
+    expect(first.locator(".figures")).to_contain_text(re.compile(r"Of the delay: \D+ \d"))
     assert page.evaluate("loudest") > 0.5
 
     press(page, "Mute")
@@ -183,6 +183,10 @@ def test_each_way_that_a_call_fails_has_its_message(visit, server):
         page.evaluate("socket.close()")
         expect(alert).to_contain_text("The connection was lost. Call again")
         assert set(page.evaluate("tracks.map(track => track.readyState)")) == {"ended"}
+
+        page.route(re.compile("/v1/|capture.js"), lambda route: route.abort())
+        press(page, "Call")
+        expect(alert).to_have_text("The server cannot be reached.")
 
         denial = "Promise.reject(new DOMException('', 'NotAllowedError'))"
         page.evaluate(f"() => {{ navigator.mediaDevices.getUserMedia = () => {denial} }}")

@@ -6,7 +6,7 @@ import { duration } from "../dom.js";
 import { Player } from "../sound/player.js";
 
 const CHARACTERS_A_SECOND = 14;
-const PART_NAMES = { turn: "End of turn" };
+const PART_NAMES = { turn: "end of turn" };
 
 export class Answer {
   reply = addTurn(new Reply());
@@ -50,10 +50,9 @@ export class Answer {
     this.isComing = false;
     if (this.#feltMs !== null && delay?.total !== undefined) {
       const { total, ...parts } = delay;
-      const all = { ...parts, "network and browser": this.#feltMs - total };
-      for (const [name, ms] of Object.entries(all).filter(([, ms]) => ms >= 1)) {
-        this.reply.show(PART_NAMES[name] ?? name[0].toUpperCase() + name.slice(1), duration(ms));
-      }
+      const all = Object.entries({ ...parts, "network and browser": this.#feltMs - total });
+      const shown = all.filter(([, ms]) => ms >= 1).map(([name, ms]) => `${PART_NAMES[name] ?? name} ${duration(ms)}`);
+      this.reply.show("Of the delay:", shown.join(" · "));
     }
     if (status === "failed") this.reply.show("Failed");
     if (details?.reason === "max_output_tokens") this.reply.show("Cut off at the token limit");

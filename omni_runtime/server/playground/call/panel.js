@@ -52,11 +52,10 @@ export async function startCall(settings) {
     const latencyMs = 1000 * (microphone.getSettings().latency ?? 0);
     const ears = listen(stream, byId("call-level"), (samples) => call?.sendSound(samples, performance.now() - latencyMs));
     hold(ears.close);
-    await ears.ready;
 
     const taken = new Call(await dial(settings), settings, { showState, frame, lose: (why) => cleanups === own && lose(why) });
     if (!hold(() => taken.hangUp())) return;
-    const missing = await taken.catchUp();
+    const [missing] = await Promise.all([taken.catchUp(), ears.ready]);
     if (!hold(runClock(panel.querySelector("time")))) return;
     call = taken;
     if (missing.length) tell(`A call takes only text and pictures, so the model does not get ${listed(missing)}.`);

@@ -69,8 +69,9 @@ function filesNumbered(kind, index, message, question) {
   const isPdf = (each) => each.kind === "file";
   const counted = sentAttachments().filter((each) => each.kind === kind || (kind === "image" && isPdf(each)));
   if (kind && !counted.slice(0, index).some(isPdf)) return counted.slice(index, index + 1);
-  const likeliest = message.includes("PDF") ? "file" : "image";
-  return question.attachments.filter((each) => each.kind === likeliest);
+  const isAboutPdf = message.includes("PDF");
+  if (kind && isAboutPdf && counted[index]?.kind === "file") return [counted[index]];
+  return question.attachments.filter((each) => each.kind === (isAboutPdf ? "file" : "image"));
 }
 
 /** `heard` covers the whole request. Each clip is in it, but of the videos only those with sound. */

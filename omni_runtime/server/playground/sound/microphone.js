@@ -30,10 +30,11 @@ export function listen(stream, meter, onPiece = () => {}) {
     capture.port.onmessage = take;
     context.createMediaStreamSource(stream).connect(capture);
   });
+  const settled = ready.catch(() => {}); // A recording can do without its meter.
   function close() {
     isOpen = false;
     meter.value = 0;
-    ready.finally(() => context.close());
+    settled.then(() => context.close());
   }
   return { ready, close };
 }
