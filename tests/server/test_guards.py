@@ -117,6 +117,8 @@ def test_no_field_leads_to_a_local_file_or_a_private_address(strict, files, tmp_
                 {"type": f"{kind}_url", f"{kind}_url": {"url": source}},
             ):
                 assert problem in refusal(ask, strict, part)
+        for file in (source, {"file_data": source}):
+            assert problem in refusal(ask, strict, {"type": "file", "file": file})
         for key in ("voice", "ref_audio"):
             assert problem in refusal(speak, strict, extra_body={key: source})
             assert problem in refusal(ask, strict, modalities=["audio"], audio={key: source})
