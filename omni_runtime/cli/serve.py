@@ -81,6 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         several: dict[str, Any] = {"nargs": "+", "action": "extend"}
         options = several if field.default == () else {"default": field.default}
         add(flag, type=kind, metavar=metavar, help=field.description, **options)
+    add("--access-log", action="store_true", help="write a line for each request, with its id")
     add(
         "--response-style",
         choices=RESPONSE_STYLES,

@@ -93,7 +93,7 @@ def build_app(service: Service, on_loopback: bool) -> ASGIApp:
             allow_headers=["*"],
             expose_headers=_OWN_HEADERS,
         )
-    return RequestIds(app)
+    return RequestIds(app, service.settings.access_log)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

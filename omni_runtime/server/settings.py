@@ -39,6 +39,7 @@ class ServerSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docst
     """a call ends if its client sends nothing for so long (default: %(default)s)"""
     drain_timeout: float = 25
     """for requests to finish after SIGTERM (default: %(default)s)"""
+    access_log: bool = False
     response_style: str = "openai"
     enable_profiler: bool = False
     profiler_stages: Sequence[StageId] | None = None

@@ -91,6 +91,21 @@ def test_every_response_has_an_id_of_the_servers_own(server):
     assert len({response.headers["x-request-id"] for response in responses}) == len(responses)
 
 
+def test_the_access_log_and_uvicorns_own_lines_have_the_id(server, capsys):
+    with serving(server.omni, access_log=True) as logged:
+        absent = logged.http.get("/no%0Aroute?key=secret").headers["x-request-id"]
+        body = {"input": "that is enough of it", "response_format": "pcm"}
+        with (
+            logged.http.stream("POST", "/v1/audio/speech", json=body) as cut,
+            pytest.raises(httpx.RemoteProtocolError),
+        ):
+            cut.read()
+    first, *others = capsys.readouterr().err.splitlines()
+    assert first.split()[1:-1] == [absent, "127.0.0.1", "GET", "/no%0Aroute", "404"]
+    assert all(cut.headers["x-request-id"] in line for line in others)
+    assert "without completing response" in others[-1]
+
+
 def test_no_answer_names_the_folder_of_a_model_or_voice(tiny_vlm, tiny_voice, tmp_path):
     (tmp_path / "broken.onnx").write_bytes(b"junk")
     shutil.copy(f"{tiny_voice}.json", tmp_path / "broken.onnx.json")
