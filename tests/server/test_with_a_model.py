@@ -109,6 +109,26 @@ def test_responses_and_completions_give_what_the_python_api_does(server):
     assert (sum(first.logprobs.token_logprobs), first.logprobs.text_offset) == (total, [*range(9)])
 
 
+def test_a_pdf_is_the_same_pages_on_both_routes(server):
+    page = sample_image()
+    page.save(file := io.BytesIO(), "pdf", save_all=True, append_images=[page.rotate(90)])
+    data = {"file_data": f"data:application/pdf;base64,{encoded(file.getvalue())}"}
+    prompt = {"messages": user({"type": "file", "file": {"file_data": file.getvalue()}})}
+    text = directly(server, prompt | {"modalities": ["text"]}, SamplingParams(max_tokens=5))["text"]
+    reply = server.client.chat.completions.create(
+        model="omni", messages=user({"type": "file", "file": data}), max_tokens=5
+    )
+    response = server.client.responses.create(
+        model="omni", input=user({"type": "input_file", **data}), max_output_tokens=5
+    )
+    assert reply.choices[0].message.content == response.output_text == text.text
+    assert reply.usage.prompt_tokens == response.usage.input_tokens == len(text.prompt_token_ids)
+    with pytest.raises(openai.BadRequestError, match="reads no local files"):
+        server.client.chat.completions.create(
+            model="omni", messages=user({"type": "file", "file": {"file_data": __file__}})
+        )
+
+
 def test_a_format_binds_the_reply_and_a_bad_schema_is_a_400(server):
     def reply(schema):
         form = {"type": "json_schema", "name": "n", "schema": schema}
