@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from ..calls.messages import chat_prompt
+from ..calls.replying.messages import chat_prompt
 from ..calls.settings import CallSettings, read_turn_detection
 from ..calls.switchboard import Switchboard, room_for_calls
 from ..coordinator import Coordinator, Ticket

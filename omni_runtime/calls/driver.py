@@ -19,14 +19,14 @@ from ..errors import EngineDeadError, EngineGenerateError, InputError
 from ..media import Audio
 from ..request.outputs import OmniRequestOutput
 from ..threads import in_background
-from .ears import Ears
 from .events import CallEvent
+from .listening.ears import Ears
+from .listening.turn_taking import Frame
 from .machine import CallMachine
 from .outlet import Outlet
 from .ports import Listener
 from .settings import CallSettings
 from .switchboard import Check, Switchboard
-from .turn_taking import Frame
 
 logger = logging.getLogger(__name__)
 

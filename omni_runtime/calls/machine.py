@@ -9,18 +9,18 @@ from typing import Any
 
 from ..media.voice_activity import RATE
 from ..stage import SAMPLE_RATE
-from .caller import Caller
 from .conversation import Conversation, Room
-from .drafting import Drafting
 from .events import CallEvent, RefusedError
-from .heard_words import cut_at
 from .items import Item, Part
-from .messages import says_something
+from .listening.caller import Caller
+from .listening.turn_taking import Frame, Signal, samples_in
+from .listening.utterance import Timing
 from .ports import Ports
-from .reply import Reply
+from .replying.drafting import Drafting
+from .replying.heard_words import cut_at
+from .replying.messages import says_something
+from .replying.reply import Reply
 from .settings import CallSettings
-from .turn_taking import Frame, Signal, samples_in
-from .utterance import Timing
 
 _MOST_ASIDES, _MOST_STILL_PLAYING = 4, 16
 _AHEAD_OF_THE_CLOCK_S = 0.5

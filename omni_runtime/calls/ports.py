@@ -7,8 +7,8 @@ import numpy as np
 
 from ..request.outputs import OmniRequestOutput
 from .events import CallEvent
+from .listening.turn_taking import Frame
 from .settings import CallSettings
-from .turn_taking import Frame
 
 
 class Listener(Protocol):

@@ -12,7 +12,7 @@ from ..media.voice_activity import VoiceDetector
 from ..request.prompts import ParsedPrompt
 from ..request.sampling_params import SamplingParams
 from .conversation import Room
-from .end_of_turn import EndOfTurn
+from .listening.end_of_turn import EndOfTurn
 from .settings import CallSettings
 
 if TYPE_CHECKING:

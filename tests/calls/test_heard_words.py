@@ -1,6 +1,6 @@
 import pytest
 
-from omni_runtime.calls.heard_words import words_heard
+from omni_runtime.calls.replying.heard_words import words_heard
 from omni_runtime.stage import SAMPLE_RATE, Mark
 
 TEXT = "It costs $5.20, or so."

@@ -12,10 +12,10 @@ import soxr
 from helpers import ROOT
 from transformers import WhisperFeatureExtractor
 
-from omni_runtime.calls.ears import Ears
-from omni_runtime.calls.end_of_turn import MODEL_FILE, EndOfTurn, features
+from omni_runtime.calls.listening.ears import Ears
+from omni_runtime.calls.listening.end_of_turn import MODEL_FILE, EndOfTurn, features
+from omni_runtime.calls.listening.turn_taking import Signal, TurnTaker
 from omni_runtime.calls.settings import TurnDetection
-from omni_runtime.calls.turn_taking import Signal, TurnTaker
 from omni_runtime.media import Audio
 from omni_runtime.media.voice_activity import RATE, VoiceDetector
 

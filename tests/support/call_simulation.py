@@ -16,9 +16,9 @@ import numpy as np
 from omni_runtime import CompletionOutput, InputError, OmniRequestOutput, ToolCall
 from omni_runtime.calls.conversation import Room
 from omni_runtime.calls.events import CallEvent
+from omni_runtime.calls.listening.turn_taking import Frame
 from omni_runtime.calls.machine import CallMachine
 from omni_runtime.calls.settings import CallSettings, read_turn_detection
-from omni_runtime.calls.turn_taking import Frame
 from omni_runtime.request.outputs import audio_output
 from omni_runtime.stage import SAMPLE_RATE, Mark
 

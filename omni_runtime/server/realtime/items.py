@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...api.call import AsyncCall
-from ...calls.caller import LONGEST_TURN_S
 from ...calls.conversation import FIRST
 from ...calls.items import Item, Part
+from ...calls.listening.caller import LONGEST_TURN_S
 from ...calls.settings import CallSettings
 from ...errors import naming
 from ...media import Audio

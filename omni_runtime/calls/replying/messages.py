@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .items import Item, Part
-from .settings import CallSettings
+from ..items import Item, Part
+from ..settings import CallSettings
 
 _NO_RESULT_YET = "(no result yet)"
 _OPENING = "Hello"

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..media import Audio
-from ..stage import SAMPLE_RATE, Mark
-from .items import Item, Part
+from ...media import Audio
+from ...stage import SAMPLE_RATE, Mark
+from ..items import Item, Part
 
 _CHARACTERS_A_SECOND = 14  # A little slower than voices speak: too few words do less harm.
 _CHARACTERS_IN_AN_IDEOGRAPH = 3

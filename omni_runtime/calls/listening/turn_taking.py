@@ -5,8 +5,8 @@ from enum import Enum, auto
 
 import numpy as np
 
-from ..media.voice_activity import RATE
-from .settings import TurnDetection
+from ...media.voice_activity import RATE
+from ..settings import TurnDetection
 
 _HYSTERESIS = 0.15  # As the detector's makers have it.
 _LEAST_SPEECH_MS = 160  # A click or a knock is over by then, and the shortest word is not.

@@ -4,12 +4,12 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from ..errors import InputError
-from ..request.outputs import OmniRequestOutput
-from ..request.sampling_params import SamplingParams
+from ...errors import InputError
+from ...request.outputs import OmniRequestOutput
+from ...request.sampling_params import SamplingParams
+from ..ports import Ports
+from ..settings import CallSettings
 from .messages import comparable
-from .ports import Ports
-from .settings import CallSettings
 
 
 class Draft:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from .conversation import Conversation, Room
+from ..conversation import Conversation, Room
+from ..items import Item
+from ..ports import Ports
+from ..settings import CallSettings
 from .draft import Draft, only_reading
-from .items import Item
 from .messages import chat_prompt
-from .ports import Ports
-from .settings import CallSettings
 
 _MOST_REPLY_ROOM = 1024
 

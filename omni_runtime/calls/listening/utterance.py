@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..media import Audio
-from ..media.voice_activity import RATE
-from ..request.outputs import OmniRequestOutput
-from .ports import Ports
-from .settings import CallSettings
+from ...media import Audio
+from ...media.voice_activity import RATE
+from ...request.outputs import OmniRequestOutput
+from ..ports import Ports
+from ..settings import CallSettings
 from .turn_taking import samples_in
 
 # A stretch that is heard alone lacks the context of the rest, so it must be a phrase.

@@ -3,8 +3,8 @@
 import numpy as np
 import soxr
 
-from ..media import Audio
-from ..media.voice_activity import FRAME_SAMPLES, RATE, VoiceDetector, VoiceStream
+from ...media import Audio
+from ...media.voice_activity import FRAME_SAMPLES, RATE, VoiceDetector, VoiceStream
 from .turn_taking import Frame
 
 _NO_SAMPLES = np.zeros(0, np.float32)

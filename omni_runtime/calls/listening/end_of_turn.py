@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError, reading
-from ..hub import Repository
-from ..media.voice_activity import RATE, open_small_model
+from ...errors import ConfigError, reading
+from ...hub import Repository
+from ...media.voice_activity import RATE, open_small_model
 
 logger = logging.getLogger(__name__)
 

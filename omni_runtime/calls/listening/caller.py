@@ -4,12 +4,12 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from ..media.voice_activity import RATE
-from .conversation import Conversation, Room
-from .events import CallEvent, RefusedError
-from .items import Item, Part
-from .ports import Ports
-from .settings import CallSettings
+from ...media.voice_activity import RATE
+from ..conversation import Conversation, Room
+from ..events import CallEvent, RefusedError
+from ..items import Item, Part
+from ..ports import Ports
+from ..settings import CallSettings
 from .turn_taking import Frame, Signal, TurnTaker, milliseconds_in
 from .utterance import Timing, Utterance
 

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..media import Audio
-from ..request.outputs import OmniRequestOutput
-from ..request.tools import ToolCall, join_calls
-from ..stage import SAMPLE_RATE, Mark
-from .conversation import Conversation
+from ...errors import InputError
+from ...media import Audio
+from ...request.outputs import OmniRequestOutput
+from ...request.tools import ToolCall, join_calls
+from ...stage import SAMPLE_RATE, Mark
+from ..conversation import Conversation
+from ..events import CallEvent
+from ..items import Item, Part, Speech
+from ..listening.utterance import Timing
+from ..ports import Ports
+from ..settings import CallSettings
 from .draft import Draft
-from .events import CallEvent
 from .heard_words import cut_at, seconds_to_say
-from .items import Item, Part, Speech
-from .ports import Ports
-from .settings import CallSettings
-from .utterance import Timing
 
 # Of the reasons for which its text and its speech ended, the first here is the reply's.
 _REASONS = {"abort": "interrupted", "tool_calls": "tool_calls", "length": "length"}

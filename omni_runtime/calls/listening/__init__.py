@@ -1,0 +1,1 @@
+"""The caller's side: from sound to turns and their words."""
