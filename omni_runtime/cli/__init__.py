@@ -9,6 +9,7 @@ from .. import __version__
 from ..errors import ConfigError, EngineDeadError, EngineGenerateError, InputError
 from . import check, generate, serve, transcribe
 from .bench import command as bench
+from .talk import command as talk
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    modules = {"generate": generate, "transcribe": transcribe}
+    modules = {"talk": talk, "generate": generate, "transcribe": transcribe}
     modules |= {"serve": serve, "bench": bench, "check": check}
     for name, module in modules.items():
         # No abbreviations: a flag added later would break the scripts that use them.

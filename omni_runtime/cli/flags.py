@@ -1,9 +1,11 @@
 """The flags that the commands share."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -11,10 +13,18 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from ..api.omni import Omni
 from ..deploy.yaml_text import parse_yaml
+from ..errors import InputError
 from ..server.settings import StageId
 
 API_KEY_VARIABLE = "OMNI_RUNTIME_API_KEY"
 STARTING = "Starting the stages. A first run downloads their weights."
+_SAMPLING_FLAGS = {
+    "max_tokens": int,
+    "temperature": float,
+    "top_p": float,
+    "top_k": int,
+    "seed": int,
+}
 
 
 def flag_type(annotation: Any, expected: str) -> Callable[[str], Any]:
@@ -81,6 +91,22 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         help="write a timeline and torch traces; for serve, offer the routes that do",
     )
     add("--profiler-stages", type=_stage, nargs="+", metavar="ID", help="profile only these stages")
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    for name, value_type in _SAMPLING_FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=value_type)
+
+
+def sampling_in(args: argparse.Namespace) -> dict[str, Any]:
+    return {key: value for key in _SAMPLING_FLAGS if (value := vars(args)[key]) is not None}
+
+
+def make_output_dir(folder: Path) -> None:
+    """Before there is a reply to lose."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"--output-dir: '{folder}' cannot be written to")
 
 
 @contextmanager

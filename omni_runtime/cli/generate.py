@@ -1,7 +1,6 @@
 """Answer prompts, and write a .txt and a .wav for each."""
 
 import argparse
-import os
 import sys
 from contextlib import suppress
 from functools import partial
@@ -19,16 +18,8 @@ from ..media.sources import local_path
 from ..request.outputs import OmniRequestOutput
 from ..request.prompts import HEAR_VIDEOS, MEDIA_KINDS
 from ..request.sampling_params import SamplingParams
-from .flags import add_engine_flags, start_engine
+from .flags import add_engine_flags, add_sampling_flags, make_output_dir, sampling_in, start_engine
 from .job import add_job_flags, run_job
-
-_SAMPLING_FLAGS = {
-    "max_tokens": int,
-    "temperature": float,
-    "top_p": float,
-    "top_k": int,
-    "seed": int,
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,28 +44,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--use-audio-in-video", action="store_true", help="hear the sound tracks")
     parser.add_argument("--voice", help="who speaks (default: the deploy file's voice)")
     parser.add_argument("--output-dir", "-o", type=Path, default=Path("output"))
-    for name, value_type in _SAMPLING_FLAGS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=value_type)
+    add_sampling_flags(parser)
     add_engine_flags(parser)
     parser.set_defaults(usage_error=parser.error)
 
 
 def run(args: argparse.Namespace) -> int:
-    values = vars(args)
     shared = Shared(
         args.media,
         args.voice,
         {HEAR_VIDEOS: True} if args.use_audio_in_video else {},
-        {key: values[key] for key in _SAMPLING_FLAGS if values[key] is not None},
+        sampling_in(args),
     )
     sampling = SamplingParams(**shared.sampling)
     if args.input is not None:
         return _run_job(args, shared)
     if not args.prompts:
         args.usage_error("give a PROMPT or --input")
-    args.output_dir.mkdir(parents=True, exist_ok=True)
-    if not os.access(args.output_dir, os.W_OK):  # Before there is a reply to lose.
-        raise InputError(f"--output-dir: '{args.output_dir}' cannot be written to")
+    make_output_dir(args.output_dir)
     prompts = [_prompt(text, shared) for text in args.prompts]
     failures, endings = 0, [Record() for _ in prompts]
     with start_engine(args) as omni:
