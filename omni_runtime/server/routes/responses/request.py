@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, Field, field_validator
 
 from ....request.sampling_params import SamplingParams
-from ...items import chat_messages
 from ..fields import check_small
 from ..reply_fields import ConversationFields, Effort, structured_outputs
+from .items import chat_messages
 
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 

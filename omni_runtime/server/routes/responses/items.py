@@ -1,26 +1,25 @@
-"""The items of OpenAI's Responses and Realtime APIs, read into a chat's messages."""
+"""A response's input items, read into a chat's messages."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..errors import suggest
-from .errors import ApiError, unsupported
+from ....errors import suggest
+from ...errors import ApiError, unsupported
 
 _ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning")
 # By a part's type, the key that has its words.
 _WORDS = {
     **dict.fromkeys(("input_text", "output_text", "reasoning_text", "text"), "text"),
-    **dict.fromkeys(("input_audio", "output_audio", "audio"), "transcript"),
     "refusal": "refusal",
 }
-_PART_TYPES = (*_WORDS, "input_image", "input_file")
+_PART_TYPES = (*_WORDS, "input_audio", "input_image", "input_file")
 
 
-def chat_messages(items: Iterable[Any], place: str = "input") -> list[dict[str, Any]]:
+def chat_messages(items: Iterable[Any]) -> list[dict[str, Any]]:
     """A reply's reasoning, words and calls are items of their own, and become one message."""
     messages: list[dict[str, Any]] = []
     for index, item in enumerate(items):
-        message = chat_message(item, f"{place}[{index}]")
+        message = _message(item, f"input[{index}]")
         if messages and _continues(messages[-1], message):
             last = messages[-1]
             for key in message.keys() - {"role"}:
@@ -36,8 +35,7 @@ def _continues(last: Mapping[str, Any], message: Mapping[str, Any]) -> bool:
     return "tool_calls" in last or "content" not in last or "tool_calls" in message
 
 
-def chat_message(item: Any, place: str = "item") -> dict[str, Any]:
-    """One item. `place` names it in an error."""
+def _message(item: Any, place: str) -> dict[str, Any]:
     kind = _object(item, place).get("type") or "message"
     if kind == "message":
         return {"role": _string(item, "role", place), "content": _parts(item, "content", place)}
@@ -61,11 +59,10 @@ def _parts(item: Mapping[str, Any], key: str, place: str) -> list[dict[str, Any]
         return [{"type": "text", "text": content or ""}]
     if not isinstance(content, list):
         raise ApiError(f"{place} must be a string or a list of parts", place)
-    return [chat_part(part, f"{place}[{index}]") for index, part in enumerate(content)]
+    return [_part(part, f"{place}[{index}]") for index, part in enumerate(content)]
 
 
-def chat_part(part: Any, place: str = "part") -> dict[str, Any]:
-    """Realtime's parts of sound become their transcripts."""
+def _part(part: Any, place: str) -> dict[str, Any]:
     kind = _object(part, place).get("type")
     if kind not in _PART_TYPES:
         problem = f"{place}: unknown part type {kind!r:.100}; {suggest(kind, _PART_TYPES)}"
@@ -79,8 +76,8 @@ def chat_part(part: Any, place: str = "part") -> dict[str, Any]:
         data = _string(part, "file_url" if part.get("file_url") else "file_data", place)
         file = {"file_data": data, "filename": part.get("filename")}
         return {"type": "file", "file": file, "detail": part.get("detail")}
-    if kind == "input_audio" and kind in part:
-        return {"type": kind, kind: part[kind]}
+    if kind == "input_audio":
+        return {"type": kind, kind: _object(part.get(kind), f"{place}.{kind}")}
     return {"type": "text", "text": _string(part, _WORDS[kind], place)}
 
 
