@@ -51,7 +51,8 @@ class CallEndpoint:
     def _first_session(self, scope: Scope) -> Session:
         query = QueryParams(scope["query_string"])
         if scope["path"] != PATH:
-            raise ApiError(f"there is no WebSocket at {scope['path']}; use {PATH}", status=404)
+            advice = "send a POST" if scope["path"] == "/v1/responses" else f"use {PATH}"
+            raise ApiError(f"there is no WebSocket at {scope['path']}; {advice}", status=404)
         if _is_beta(scope):
             problem = (
                 "the beta Realtime protocol is not served; use the GA one, with no OpenAI-Beta"

@@ -25,7 +25,7 @@ class Response:
         self, reply_id: str, session: Session, options: ResponseOptions, conversation_id: str
     ) -> None:
         self._id, self._is_spoken, output = reply_id, session.is_spoken, session.audio.output
-        self._is_aside, self.voice = options.conversation == "none", output.voice
+        self.is_aside, self.voice = options.conversation == "none", output.voice
         self._encoder = Encoder(output.format.type, output.speed if self._is_spoken else 1)
         self._words = "output_audio_transcript" if self._is_spoken else "output_text"
         self._words_key = "transcript" if self._is_spoken else "text"
@@ -36,7 +36,7 @@ class Response:
         self._head = {
             "object": "realtime.response",
             "id": reply_id,
-            "conversation_id": None if self._is_aside else conversation_id,
+            "conversation_id": None if self.is_aside else conversation_id,
             "output_modalities": session.output_modalities,
             "max_output_tokens": session.max_output_tokens,
             "audio": {"output": {"format": output.format.shown(), "voice": output.voice}},
@@ -56,7 +56,7 @@ class Response:
         return self._about(item_id, kind, item_id=item_id, content_index=0, **fields)
 
     def _in_conversation(self, item: Item, kind: str) -> Iterator[Event]:
-        if not self._is_aside:
+        if not self.is_aside:
             fields = {"item": shown_item(item), "previous_item_id": self._previous_ids[item.id]}
             yield {"type": f"conversation.item.{kind}", **fields}
 

@@ -66,7 +66,8 @@ class ServerEvents:
         elif event.type == "text":
             yield response.text(event.item_id, event.text)
         elif event.type == "reply_ended":
-            self._metrics.count_call_reply(event.metrics, event.delay_ms)
+            delay_ms = {} if response.is_aside else event.delay_ms  # No caller waits for it.
+            self._metrics.count_call_reply(event.metrics, delay_ms)
             yield from self._responses.pop(event.reply_id).end(event)
 
     def _of_error(self, event: CallEvent) -> Event:

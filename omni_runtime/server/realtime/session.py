@@ -19,14 +19,18 @@ _MOST_BYTES = 1_000_000
 # An update changes these field by field, and replaces any other object whole.
 _MERGED = ("audio", "input", "output", "transcription", "turn_detection")
 _SERVER_VAD_ONLY = {"threshold", "prefix_padding_ms", "silence_duration_ms", "idle_timeout_ms"}
+# OpenAI's models of these names find no turns, so their clients commit without saying so.
+_NEED_COMMITS = ("gpt-realtime-whisper", "gpt-live-transcribe")
 
 
 def _voice_name(given: Any) -> Any:
     return given["id"] if isinstance(given, dict) and given.keys() == {"id"} else given
 
 
-def _without_nulls(given: Any) -> Any:
-    return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+def _with_protocols_defaults(rules: Any) -> Any:
+    if not isinstance(rules, dict):
+        return rules
+    return {"type": "server_vad"} | {k: v for k, v in rules.items() if v is not None}
 
 
 Voice = Annotated[str, Field(max_length=200), BeforeValidator(_voice_name)]
@@ -77,7 +81,7 @@ class Input(Fields):
     format: Format = Format()
     transcription: Transcription | None = None
     noise_reduction: NoiseReduction | None = None
-    turn_detection: Annotated[TurnDetection | None, BeforeValidator(_without_nulls)] = (
+    turn_detection: Annotated[TurnDetection | None, BeforeValidator(_with_protocols_defaults)] = (
         TurnDetection(type="server_vad")
     )
 
@@ -134,7 +138,7 @@ class Tracing(Fields):
 
 
 class Session(Fields):
-    lacking: ClassVar = ("prompt", "include")
+    lacking: ClassVar = ("prompt",)
 
     type: Literal["realtime", "transcription"] = "realtime"
     model: str = ""
@@ -148,6 +152,7 @@ class Session(Fields):
     truncation: Literal["auto", "disabled"] | Retention = "auto"
     reasoning: Reasoning | None = None
     tracing: Literal["auto"] | Tracing | None = None
+    include: list[Literal["item.input_audio_transcription.logprobs"]] | None = None
     audio: Sound = Sound()
 
     def updated(self, changes: Mapping[str, Any], place: str = "session") -> "Session":
@@ -159,7 +164,14 @@ class Session(Fields):
             raise invalid(f"{place}.type", f"this session's is '{self.type}'; {advice}")
         # A client may send back what it was shown.
         changes = {k: v for k, v in changes.items() if k not in ("id", "object", "expires_at")}
-        return Session.read(_merged(self.model_dump(), changes), place)
+        session = Session.read(_merged(self.model_dump(), changes), place)
+        if self.type == "transcription" and _means_to_commit(changes):
+            return session._with_input(turn_detection=None)
+        return session
+
+    def _with_input(self, **values: Any) -> "Session":
+        audio = self.audio.model_copy(update={"input": self.audio.input.model_copy(update=values)})
+        return self.model_copy(update={"audio": audio})
 
     def settled(self, service: Service) -> "Session":
         """With the defaults that depend on the pipeline."""
@@ -168,16 +180,12 @@ class Session(Fields):
         can_speak = self.type == "realtime" and "audio" in service.output_types
         modalities = self.output_modalities or ["audio" if can_speak else "text"]
         service.require_output(modalities[0], "output_modalities")
-        audio = self.audio
-        if self.type == "transcription":
-            service.require_task("transcribe")
-            heard = {"transcription": audio.input.transcription or Transcription()}
-            audio = audio.model_copy(update={"input": audio.input.model_copy(update=heard)})
-        else:
-            service.require_task("reply")
+        service.require_task("reply" if self.type == "realtime" else "transcribe")
         model = service.resolve_model(self.model)
-        values = {"output_modalities": modalities, "model": model, "audio": audio}
-        return self.model_copy(update=values)
+        session = self.model_copy(update={"output_modalities": modalities, "model": model})
+        if self.type == "transcription" and not self.audio.input.transcription:
+            return session._with_input(transcription=Transcription())
+        return session
 
     @property
     def is_spoken(self) -> bool:
@@ -207,7 +215,8 @@ class Session(Fields):
         return settings if self.truncation == "auto" else replace(settings, kept_share=None)
 
     def shown(self, session_id: str, expires_at: int) -> dict[str, Any]:
-        head = {"type": self.type, "id": session_id, "expires_at": expires_at, "include": None}
+        head: dict[str, Any] = {"type": self.type, "id": session_id, "expires_at": expires_at}
+        head["include"] = self.include
         audio = {"input": self.audio.input.shown()}
         if self.type == "transcription":
             return head | {"object": "realtime.transcription_session", "audio": audio}
@@ -225,3 +234,10 @@ def _merged(old: Any, new: Any) -> Any:
     kept = {"type": old["type"]} if "type" in old else {}
     inner = {key: _merged(old.get(key), new[key]) for key in _MERGED if key in new}
     return {**old, **new, **inner, **kept}
+
+
+def _means_to_commit(changes: Mapping[str, Any]) -> bool:
+    match changes:
+        case {"audio": {"input": {"transcription": {"model": str(model)}} as given}}:
+            return model.startswith(_NEED_COMMITS) and "turn_detection" not in given
+    return False

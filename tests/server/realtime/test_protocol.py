@@ -97,8 +97,12 @@ def test_an_update_keeps_what_it_leaves_out_and_a_null_clears(server):
             **{"type": "semantic_vad", "eagerness": "auto"},
             **{"create_response": True, "interrupt_response": True},
         }
-        heard = {"transcription": None, "turn_detection": {"type": "server_vad"}}
+        logprobs = ["item.input_audio_transcription.logprobs"]
+        session = line.update(include=logprobs, **listening(turn_detection=None))
+        assert (session["include"], session["audio"]["input"]["turn_detection"]) == (logprobs, None)
+        heard = {"transcription": None, "turn_detection": {}}
         cleared = {"instructions": "", "tools": [], "max_output_tokens": None, "tracing": None}
+        cleared["include"] = None
         assert line.update(**cleared, audio={"input": heard, "output": None}) == first
 
 
@@ -132,7 +136,7 @@ def test_a_spoken_turn(server, detection):
     *parts, total = response["delay_ms"].values()
     assert sum(parts) == pytest.approx(total, abs=1)
     metrics = server.http.get("/metrics").text
-    for part in response["delay_ms"]:
+    for part in ("pause", "hearing", "thinker", "speech", "turn", "total"):
         assert f'omni_call_delay_seconds_count{{model_name="omni",part="{part}"}}' in metrics
 
 
@@ -276,14 +280,18 @@ def test_a_responses_options_hold_for_it_alone(server):
 
 
 def test_an_aside_runs_beside_the_reply_and_adds_nothing(server):
+    def delays():
+        return [each for each in server.http.get("/metrics").text.split("\n") if "delay" in each]
+
     with calling(server) as line:
         first = line.add(message("first"))["item"]["id"]
         line.ask("main hold", until="output_audio.delta")
         context = [{"type": "item_reference", "id": first}, message("aside")]
         options = {"conversation": "none", "output_modalities": ["text"], "input": context}
+        delays_before = delays()
         line.send("response.create", response=options)
         events = line.until()
-        assert last_prompt() == [("user", "first aside")]
+        assert last_prompt() == [("user", "first aside")] and delays() == delays_before
         assert not any(event["type"].startswith(ITEM) for event in events)
         assert events[-1]["response"]["conversation_id"] is None
         line.send(
@@ -354,6 +362,19 @@ def test_a_transcription_session_never_replies(server):
         assert 2 < events[-1]["usage"]["seconds"] < 4
         line.send("response.create")
         assert line.expect("error")["error"]["code"] == "invalid_value"
+
+
+def test_a_transcription_model_that_finds_no_turns_leaves_them_to_the_client(server):
+    heard = {"transcription": {"model": "gpt-live-transcribe"}}
+    with calling(server, listening(**heard), path="/v1/realtime?intent=transcription") as line:
+        line.append(speech(), silence(1))
+        line.send(f"{BUFFER}.commit")
+        events = line.until(f"{HEARD}.completed")
+        assert kinds(events) == [*COMMITTED, "deltas", f"{HEARD}.completed"]
+        asked = line.update(**listening(**heard, turn_detection={"type": "server_vad"}))
+        assert asked["audio"]["input"]["turn_detection"]
+    with calling(server, listening(**heard)) as line:
+        assert line.session["audio"]["input"]["turn_detection"]
 
 
 def test_a_turn_that_cannot_be_heard_is_reported_and_the_call_goes_on(server, monkeypatch):
