@@ -14,7 +14,9 @@ from toy_ears import EARS
 from omni_runtime import ConfigError, InputError, Omni, SamplingParams, StructuredOutputsParams
 from omni_runtime.deploy.loader import load_deploy_config
 from omni_runtime.engine.sampling.grammar import Grammars
-from omni_stages.thinker.answer_form import answer_grammar
+from omni_runtime.stage import Prompt
+from omni_stages.thinker.answer_form import AnswerForm
+from omni_stages.thinker.tools.dialect import find_dialect
 
 
 class Person(BaseModel):
@@ -83,8 +85,9 @@ def test_the_form_begins_after_the_reasoning(prompt, good, bad):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"])
     family = SimpleNamespace(tokenizer=tokenizer, is_space_next=lambda _: False)
-    form = StructuredOutputsParams(choice=["yes"])
-    lark = answer_grammar(form, family, tokenizer.encode(prompt).ids)
+    form = AnswerForm(family, find_dialect(family))
+    params = SamplingParams(structured_outputs={"choice": ["yes"]})
+    lark = form.lark(Prompt(text=prompt), params, tokenizer.encode(prompt).ids)
     grammar = Grammars(tokenizer, tokenizer.get_vocab_size(), {257}).compile(lark)
     verdicts = [grammar.is_whole(tokenizer.encode(text).ids) for text in (*good, *bad)]
     assert verdicts == [True] * len(good) + [False] * len(bad)
