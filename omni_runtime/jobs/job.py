@@ -141,7 +141,7 @@ class Job:
                 drafts.append(draft := self.results.folder.draft(stem + SUFFIXES[kind], item.save))
                 reply |= {f"{kind}_file": draft.name, f"{kind}_sha256": draft.sha256}
             if item.audio is None:
-                reply["text"] = item.text
+                reply |= _what_was_written(item)
             else:
                 reply["audio_seconds"] = round(item.metrics["audio_duration_s"], 3)
             reply |= ending_of(item) | what_was_heard(item, row.fields)
@@ -158,6 +158,13 @@ class Job:
             media = contents.of_request(parsed, limits)
             prompts: list[Any] = [parsed]
             return media, omni.generate(prompts, sampling, use_tqdm=False)
+
+
+def _what_was_written(item: OmniRequestOutput) -> Record:
+    """A call has the keys with which a later row's history takes it."""
+    calls = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in item.tool_calls]
+    beside = {"tool_calls": calls, "reasoning": item.reasoning}
+    return {"text": item.text} | {key: value for key, value in beside.items() if value}
 
 
 def _say(message: str) -> None:

@@ -13,7 +13,7 @@ from helpers import TOY, wait_until
 from job_runs import records, write_rows
 from media_files import muxed, picture, saved, sound_file, sweep
 from PIL import Image
-from toy_stages import expected_audio
+from toy_stages import call_word, expected_audio
 
 from omni_runtime import EngineDeadError, Omni, SamplingParams
 from omni_runtime.cli import main
@@ -48,6 +48,15 @@ def test_a_text_file(job, tmp_path):
     samples, _ = soundfile.read(tmp_path / "out/000001.wav")
     np.testing.assert_allclose(samples, expected_audio("one two"), atol=1e-4)
     assert len(list((tmp_path / "out").iterdir())) == 5
+
+
+def test_a_result_keeps_its_calls_and_reasoning(job, seen, tmp_path):
+    row = {"text": f"think:hm wait {call_word('f', a=1)}", "tools": [{"name": "f"}]}
+    status, (result,) = job(write_rows(tmp_path / "rows.jsonl", [row]))
+    (call,) = result["tool_calls"]
+    assert (status, seen[0].prompt.tools.allowed) == (0, ["f"])
+    assert (result["text"], result["reasoning"], call["name"]) == ("wait ", "hm ", "f")
+    assert (call["arguments"], result["finish_reason"]) == ('{"a":1}', "tool_calls")
 
 
 @pytest.mark.parametrize(
