@@ -127,10 +127,11 @@ def document_rows(path: Path, question: str) -> Iterator[Row]:
 
 
 def is_document(path: Path) -> bool:
+    """Also by its name, or the lines of a failed download would be taken for prompts."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return is_pdf(file)
+                return path.suffix.lower() == ".pdf" or is_pdf(file)
     return False
 
 

@@ -33,7 +33,10 @@ def is_pdf(file: BinaryIO) -> bool:
     file.seek(0)
     start = file.read(1024)
     file.seek(0)
-    return start.lstrip(b"\xef\xbb\xbf \t\r\n\0").startswith(b"%PDF-")
+    # Viewers pass over what a web server has put before it.
+    return any(
+        line.lstrip(b"\xef\xbb\xbf \t\0").startswith(b"%PDF-") for line in start.splitlines()
+    )
 
 
 class Document:

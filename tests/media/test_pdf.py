@@ -84,7 +84,7 @@ def test_every_form_gives_the_same_page_and_several_files_are_named(tmp_path):
         file_part(f"data:application/pdf;base64,{encoded}", filename="a.pdf"),
         file_part(encoded, filename="b.pdf"),
         {"type": "file", "file": path},
-        media("image", io.BytesIO(data)),
+        media("image", io.BytesIO(b"Warning: a server's slip\r\n" + data)),
     )
     first, *others = prompt.media["image"]
     assert [np.array_equal(first, other) for other in others] == [True] * 3
@@ -181,3 +181,9 @@ def test_a_job_takes_a_pdf_alone_or_in_a_folder(job, seen, tmp_path):
     status, records = job(folder, "Sum up")
     assert (status, len(seen)) == (1, 1)
     assert "cut off" in records[1]["error"]
+
+
+def test_a_web_page_that_was_saved_as_a_pdf_is_not_taken_for_prompts(job, seen, tmp_path):
+    (path := tmp_path / "Report.PDF").write_text("<html>\nPlease sign in.\n</html>")
+    status, (record,) = job(path, "Sum up")
+    assert (status, record["id"], seen) == (1, "Report.PDF", [])
