@@ -86,6 +86,10 @@ def of(**properties):
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 LOOKS_AHEAD = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}
+ZODS_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+"
+    r"[A-Za-z]{2,}$"
+)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +104,11 @@ LOOKS_AHEAD = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}
         ({"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}, "1", "2"),
         ({"type": "string", "format": "date"}, '"2024-02-29"', '"2023-02-29"'),
         ({"type": "string", "format": "email"}, '"a.b@c.org"', '"a@b"'),
+        (
+            {"type": "string", "format": "email", "pattern": ZODS_EMAIL},
+            '"a.b@c.org"',
+            '"a..b@c.org"',
+        ),
         ({"type": "integer", "format": "int64", "maximum": 2**63 - 1}, "5", str(2**63)),
         ({"anyOf": [{"type": "number"}, LOOKS_AHEAD]}, "1.5", '"."'),
         ({"anyOf": [{"not": {}}, TEXT]}, '""', "1"),

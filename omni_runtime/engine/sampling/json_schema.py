@@ -54,6 +54,10 @@ _PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}
 _PATTERNS |= {f"uuid{version}": f"^.{{14}}{version}.{{4}}[89ab]" for version in range(1, 9)}
 _PATTERNS |= {"email": r"^[\w.+-]+@[^.\[]+(\.[^.]+)*\.[a-z]{2,}$"}
 _PYDANTIC_DECIMAL = "^(?!^[-+.]*$)"
+_ZOD_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+    r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+)
 
 
 def json_rule(schema: Any) -> str:
@@ -208,6 +212,8 @@ def _rewrite_text(node: _Node) -> None:
                 node["anyOf"].remove(branch)
     if not isinstance(name := node.get("format"), str):
         return
+    if (name, node.get("pattern")) == ("email", _ZOD_EMAIL):
+        del node["pattern"]  # It looks ahead, and ours is narrower.
     if name in _ANY_TEXT:
         del node["format"]
     elif name in _NARROWER:
