@@ -280,7 +280,7 @@ def _messages(given: Any, media: dict[str, list[Any]]) -> list[dict[str, Any]]:
             role, content = message.get("role"), message.get("content")
             if role not in _ROLES:
                 raise InputError(f"unknown role {role!r}; {suggest(role, _ROLES)}")
-            if role == "assistant" and content in (None, "", [], ()):
+            if role in ("assistant", "tool") and content in (None, "", [], ()):
                 content = message.get("refusal") or ""
             if isinstance(content, str):
                 content = [{"type": "text", "text": content}]

@@ -9,7 +9,7 @@ from ..errors import InputError, naming, suggest
 
 TOOL_KEYS = ("tools", "tool_choice", "parallel_tool_calls")
 _MODES = ("auto", "none", "required")
-_MAX_TOOLS, _MAX_NAME_LENGTH = 512, 256
+_MAX_TOOLS, _MAX_NAME_LENGTH, _MAX_CHARACTERS = 512, 256, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ def parse_tools(values: Mapping[str, Any]) -> Tools | None:
             if function["name"] in definitions:
                 raise InputError(f"an earlier tool is named '{function['name']}' too")
             definitions[function["name"]] = _definition(function)
+    if sum(map(len, definitions.values())) > _MAX_CHARACTERS:
+        raise InputError(f"'tools' is too large: it may have {_MAX_CHARACTERS:,} characters")
     with naming("'tool_choice'"):
         tools = _chosen(Tools(definitions, [*definitions], False, parallel), values)
     return tools if definitions else None

@@ -97,6 +97,12 @@ def test_a_history_keeps_its_calls_results_and_reasoning():
     ]
 
 
+@pytest.mark.parametrize("nothing", [None, "", []])
+def test_a_function_may_return_nothing(nothing):
+    (result,) = parse_prompt({"messages": [{"role": "tool", "content": nothing}]}).prompt.messages
+    assert result["content"] == [{"type": "text", "text": ""}]
+
+
 @pytest.mark.parametrize(
     ("prompt", "problem"),
     [
@@ -106,6 +112,7 @@ def test_a_history_keeps_its_calls_results_and_reasoning():
         (chat("x", tools=[{"name": ""}]), "'name' must be a string"),
         (chat("x", tools=[{"name": "f", "parameters": "{}"}]), "'parameters' must be a JSON"),
         (chat("x", tools=[{"name": "f", "description": "\ud800"}]), "cannot be written as JSON"),
+        (chat("x", tools=[{"name": "f", "description": "a" * 10**6}]), "'tools' is too large"),
         (chat("x", tools=[FLAT], tool_choice=NESTED), "no tool is named 'g'"),
         (chat("x", tools=[FLAT], tool_choice="any"), "must be 'auto', 'none'"),
         (chat("x", tool_choice="required"), "there are no 'tools'"),
