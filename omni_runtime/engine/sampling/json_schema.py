@@ -16,6 +16,7 @@ _Node = dict[str, Any]
 
 # A model may lay JSON out as it has learnt to. With no bound, a small one writes only white space.
 _LAYOUT = {"whitespace_pattern": r" |\n {0,32}|\n\t{1,8}"}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAX_DEPTH, _MAX_PROPERTIES, _MAX_REFERENCES, _MAX_COUNT = 32, 2000, 500, 100_000
 _MAX_EXACT = 2**53 - 1  # llguidance reads numbers as floats.
 
@@ -83,8 +84,14 @@ def json_rule(schema: Any) -> str:
     return _rule(root)
 
 
-def _rule(node: _Node) -> str:
-    return f"%json {json.dumps(node | {'x-guidance': _LAYOUT})}"
+def on_one_line(rule: str) -> str:
+    """A JSON rule with the layout of `json.dumps`. Any other rule stays as it is."""
+    kind, _, text = rule.partition(" ")
+    return _rule(json.loads(text), _ONE_LINE) if kind == "%json" else rule
+
+
+def _rule(node: _Node, layout: _Node = _LAYOUT) -> str:
+    return f"%json {json.dumps(node | {'x-guidance': layout})}"
 
 
 def _problem(node: _Node) -> str:

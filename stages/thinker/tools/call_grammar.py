@@ -4,6 +4,7 @@ import functools
 import json
 import re
 
+from omni_runtime.engine.sampling.json_schema import on_one_line
 from omni_runtime.stage import Tools
 
 from .arguments import arguments_rule
@@ -36,6 +37,7 @@ class CallGrammar:
             for index, name in enumerate(tools.allowed)
             for opener in (*self._spelt, *self._tagged)
         ]
+        data_rule = on_one_line(data_rule)  # Its separators must be those of a call.
         return f"data | {' | '.join(options)}\n{self._parts(tools, salt)}\ndata: {data_rule}"
 
     def words_and_calls(self, tools: Tools, salt: str) -> str:
