@@ -3,6 +3,7 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,6 +16,7 @@ from ray._private import utils
 from ray.cluster_utils import Cluster
 from ray.util import placement_group, remove_placement_group
 from tiny_minicpmo import EOS_CODE, hum
+from tool_models import function
 
 from omni_runtime import ConfigError, Omni, SamplingParams
 from omni_runtime.deploy.loader import load_deploy_config
@@ -178,6 +180,26 @@ class EachPipeline:
 class TestVlmVoice(EachPipeline):
     pipeline = "vlm_voice"
     signals = (signal.SIGKILL, signal.SIGSTOP, signal.SIGKILL)
+
+    def test_a_thinker_that_is_killed_in_mid_call_gives_the_same_call_once(self, rig):
+        tool = function("note", text={"type": "string", "pattern": "^[a-z]{60}$"})
+        prompt = chat("x", tools=[tool], tool_choice=tool, modalities=["text"])
+        sampling = SamplingParams(temperature=1.5, seed=7, max_tokens=200)
+        wait_until_all_run(rig.omni)
+        (expected,) = rig.omni.generate(prompt, sampling, use_tqdm=False)
+        (before,), deltas = replicas(rig.omni, 0), []
+        trap = rig.folder / str(before["pid"])
+        trap.write_text("50")
+        stream = rig.omni.stream(prompt, sampling)
+        while len("".join(call.arguments for delta in deltas for call in delta.tool_calls)) < 20:
+            deltas.append(next(stream))
+        wait_until(trap.with_suffix(".sprung").exists)
+        psutil.Process(before["pid"]).kill()
+        deltas += stream
+        reply, ids = join(deltas), {call.id for delta in deltas for call in delta.tool_calls}
+        assert reply.tool_calls == [replace(expected.tool_calls[0], id=ids.pop())]
+        assert (ids, reply.text, reply.outputs[0].finish_reason) == (set(), "", "tool_calls")
+        assert replicas(rig.omni, 0)[0]["restarts"] == before["restarts"] + 1
 
 
 class TestMiniCPMO(EachPipeline):

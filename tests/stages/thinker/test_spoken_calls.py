@@ -93,7 +93,7 @@ def test_qwens_talker_gets_only_the_words(qwen_omni):
 
 
 def say(omni, prompt, reply, talker):
-    """The thinker writes this reply, but gets no further than a call's name until there is sound."""
+    """The thinker writes this reply, but gets no further than a call's name before any sound."""
     has_spoken, unsent = threading.Event(), deque()
     prepare, step, has_work = Thinker.prepare, Thinker.step, Thinker.has_work
 
