@@ -5,22 +5,47 @@ It depends on the tools alone, so every turn of a chat begins with the same toke
 """
 
 import json
-from itertools import zip_longest
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from .formats import PLAIN, CallFormat
 
 _Json = dict[str, Any]
 
-_CHAT = [
-    ("Hello!", "Hello! How can I help you?"),
-    ("What is the longest river in Africa?", "The longest river in Africa is the Nile."),
+_ASSISTANT = "You are a helpful assistant."
+# A small model calls about as often as it has seen calls, so each example of one follows a chat.
+_CHATS = [
     (
-        "Tell me something about owls.",
-        "Owls are birds that hunt at night, and they fly almost without a sound.",
+        "I spent the day with my sister.",
+        "That sounds lovely! I hope that the two of you had a good time.",
     ),
-    ("Thank you!", "You're welcome!"),
+    (
+        "Who was the first person on the Moon?",
+        "The first person on the Moon was Neil Armstrong, who landed there in 1969.",
+    ),
+    (
+        "Tell me something about rain.",
+        "Rain is water that falls from clouds, once its drops have grown too heavy to float.",
+    ),
+    ("I'm new here, nice to meet you.", "Nice to meet you too!"),
+    (
+        "Make up a line about the sea.",
+        "The sea rolls in, silver under the moon, and sings the shore to sleep.",
+    ),
 ]
+_AFTER_RESULTS = "\nWhat is the result?"
+_LAST_EXAMPLES = [
+    ("Order a taxi to the airport.", PLAIN.written("order_taxi", '{"destination": "airport"}')),
+    # Its answer has only the result's words, as small models copy any others.
+    ('Result of order_taxi: {"car": "blue"}' + _AFTER_RESULTS, "The car is blue."),
+    (
+        "What is the longest river in Africa?",
+        "The longest river in Africa is the Nile, which flows north through Egypt.",
+    ),
+]
+_WORDS = ("Birch", "Cedar", "Maple", "Rowan", "Hazel", "Olive", "Willow", "Alder")
+_MOST_ARGUMENTS, _MOST_PURPOSE = 4, 100
 
 
 def part(text: str) -> _Json:
@@ -30,11 +55,15 @@ def part(text: str) -> _Json:
 def opening(form: CallFormat, functions: list[_Json], system: list[_Json]) -> list[_Json]:
     """The first messages. `system` is the content of the caller's system message."""
     lead = system if any(each.get("text") != "" for each in system) else [part(_ASSISTANT)]
-    told = _plain(functions) if form is PLAIN else _tagged(form, functions)
-    return [{"role": "system", "content": _glued(lead, [part(f"\n\n{told}")])}]
-
-
-_ASSISTANT = "You are a helpful assistant."
+    examples = [*_examples(functions), *_LAST_EXAMPLES] if form is PLAIN else []
+    told = _plain(functions, len(examples)) if form is PLAIN else _tagged(form, functions)
+    messages = [{"role": "system", "content": _glued(lead, [part(f"\n\n{told}")])}]
+    for asked, said in examples:  # As turns, since only those show where a reply ends.
+        messages += [
+            {"role": "user", "content": [part(asked)]},
+            {"role": "assistant", "content": [part(said)]},
+        ]
+    return messages
 
 
 def results(form: CallFormat, named: list[tuple[str | None, list[_Json]]]) -> list[_Json]:
@@ -45,7 +74,7 @@ def results(form: CallFormat, named: list[tuple[str | None, list[_Json]]]) -> li
         if form is PLAIN:
             before, after = f"Result of {name or 'the call'}: ", ""
         parts = _glued(parts, [part("\n" * bool(parts) + before)], content, [part(after)])
-    return parts
+    return _glued(parts, [part(_AFTER_RESULTS)]) if form is PLAIN else parts
 
 
 def _glued(*runs: list[_Json]) -> list[_Json]:
@@ -67,19 +96,45 @@ def _tagged(form: CallFormat, functions: list[_Json]) -> str:
     return "\n".join([*lines, form.written("<its name>", "<its arguments, as a JSON object>")])
 
 
-def _plain(functions: list[_Json]) -> str:
-    lines = ["You can call these functions:"]
-    calls = []
+def _plain(functions: list[_Json], num_examples: int) -> str:
+    lines = [
+        f"The first {num_examples} exchanges are only examples.",
+        "You can call these functions:",
+    ]
     for function in functions:
-        properties = function.get("parameters", {}).get("properties")
-        names = list(properties) if isinstance(properties, dict) else []
-        purpose = function.get("description", "")
-        lines.append(f"- {function['name']}({', '.join(names)}): {purpose}")
-        arguments = json.dumps({name: name for name in names}, ensure_ascii=False)
-        calls.append((purpose, PLAIN.written(function["name"], arguments)))
+        names, purpose = ", ".join(_properties(function)), function.get("description", "")
+        lines.append(f"- {function['name']}({names}): {purpose}")
     pattern = PLAIN.written("name", "{arguments}")
     lines.append(f"If a function does what the user asks, reply only with {pattern}")
-    lines += ["Otherwise, answer in words.", "", "Examples:"]
-    examples = [each for pair in zip_longest(_CHAT[:-1], calls) for each in pair if each]
-    lines += [f"User: {asked}\nAssistant: {said}" for asked, said in (*examples, _CHAT[-1])]
-    return "\n".join(lines)
+    return "\n".join([*lines, "Otherwise, answer in words."])
+
+
+def _examples(functions: list[_Json]) -> Iterator[tuple[str, str]]:
+    """The user names each value, so that the model learns to take them from the request."""
+    numbers = count()
+    for chat, function in zip(_CHATS, functions, strict=False):
+        wanted = list(_properties(function).items())[:_MOST_ARGUMENTS]
+        arguments = {name: _some_value(schema, next(numbers)) for name, schema in wanted}
+        purpose = (function.get("description", "").strip() or function["name"]).splitlines()[0]
+        values = ": " * bool(arguments) + ", ".join(map(str, arguments.values()))
+        call = PLAIN.written(function["name"], json.dumps(arguments, ensure_ascii=False))
+        yield chat
+        yield f"{purpose[:_MOST_PURPOSE].rstrip('.')}{values}.", call
+
+
+def _properties(function: _Json) -> _Json:
+    properties = function.get("parameters", {}).get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _some_value(schema: Any, number: int) -> Any:
+    match schema:
+        case {"enum": [first, *_]}:
+            return first
+        case {"type": "integer" | "number"}:
+            return 13 + 3 * number
+        case {"type": "boolean"}:
+            return True
+        case {"type": "array"}:
+            return [_some_value(schema.get("items"), number)]
+    return _WORDS[number % len(_WORDS)]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import jsonschema
@@ -134,6 +135,17 @@ def test_a_template_without_tools_gets_them_as_a_prefix_that_stays(thinkers, mod
     new = later.removeprefix(first)
     assert f"Let me see.\n{CALLS[model] % OSLO}\n{CALLS[model] % FIVE}" in new
     assert new.count("9 °C") == 2
+
+
+def test_a_model_without_a_format_sees_a_few_examples_that_it_could_write(thinkers):
+    kinds = {"a": {"enum": ["x"]}, "b": {"type": "integer"}, "c": {"type": "boolean"}}
+    kinds["d"] = {"type": "array", "items": {"type": "string"}}
+    tools = [function("f", "\nGo.\nOn.", **kinds), {"name": "g"}, function("h", "", a=True)]
+    prompt = chat("x", tools=[*tools, *(function(name) for name in "ijk")])
+    shown = prompt_text(thinkers["plain"], prompt)
+    calls = re.findall(r"Assistant: (@call \w\(.*?\))<end_of_utterance>", shown)
+    assert len(calls) == 5
+    assert all(allows(thinkers["plain"], prompt, call) for call in calls)
 
 
 @pytest.mark.parametrize("model", MODELS)
