@@ -5,6 +5,7 @@ import json
 import statistics
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 from jsonschema import Draft202012Validator
 from structured_tasks import tasks
@@ -62,6 +63,29 @@ def compare_speed(omni: Omni, batch: int, every: int) -> None:
     )
 
 
+def compare_neighbours(omni: Omni) -> None:
+    """A free reply's time beside a constrained one, and beside a free one of the same length."""
+
+    def ask(prompt: str, params: SamplingParams) -> int:
+        return len(omni.generate(prompt, params, use_tqdm=False)[0].outputs[0].token_ids)
+
+    seconds = [0.0, 0.0]
+    for schema, (prompt, other, *_) in list(tasks().values())[::2]:
+        form = {"json": schema}
+        length = ask(other, SamplingParams(structured_outputs=form, max_tokens=_TIMED_TOKENS))
+        free = SamplingParams(min_tokens=length, max_tokens=length)
+        ask(prompt, SamplingParams(max_tokens=1))
+        for index, params in enumerate(
+            (SamplingParams(structured_outputs=form, max_tokens=length), free)
+        ):
+            with ThreadPoolExecutor(1) as pool:
+                neighbour, began = pool.submit(ask, other, params), time.perf_counter()
+                ask(prompt, free)
+                seconds[index] += time.perf_counter() - began
+                neighbour.result()
+    print(f"beside a constrained reply, a free one has {seconds[1] / seconds[0]:.2f} of its speed")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model")
@@ -76,6 +100,7 @@ def main() -> None:
         if args.only != "validity":
             compare_speed(omni, 1, every=1)
             compare_speed(omni, _BATCH, every=2)
+            compare_neighbours(omni)
 
 
 if __name__ == "__main__":
