@@ -24,6 +24,7 @@ from .settings import CallSettings
 
 _MOST_ASIDES, _MOST_STILL_PLAYING = 4, 16
 _AHEAD_OF_THE_CLOCK_S = 0.5
+_WAITS_FOR_WORDS_S = 0.1
 _AT_ONCE_S = 1
 _ADVANCES_EVERY = samples_in(256)
 
@@ -44,6 +45,8 @@ class CallMachine:
         self._plays_from = 0
         """Where in the caller's sound the last reply began to play."""
         self._quiet_from: int | None = None
+        self._frame: Frame | None = None
+        """The last that was taken."""
         self._spoken = deque[Reply](maxlen=_MOST_STILL_PLAYING)
 
     @property
@@ -67,10 +70,14 @@ class CallMachine:
         self._ports.emit(CallEvent(kind, self.turn, **fields))
 
     def can_take(self, frame: Frame) -> bool:
-        """A recording that runs ahead of the clock waits for the reply that its pause allows."""
+        """A recording that runs ahead of the clock waits for the work that its pause allows."""
         if self._caller.is_behind:
             return False
-        if self._caller.is_speaking or not self._caller.taker.is_speech(frame):
+        if (taker := self._caller.taker).is_in_doubt and taker.is_paused:
+            lead_s = taker.silence / RATE - (frame.arrived - taker.speech_end_time)
+            if lead_s > _WAITS_FOR_WORDS_S:
+                return False
+        if self._caller.is_speaking or not taker.is_speech(frame):
             return True
         made_s = self._reply.seconds_made if self._reply else 0
         is_owed = self._is_answering and made_s < (self._position - self._asked_at) / RATE
@@ -84,7 +91,12 @@ class CallMachine:
 
     def take(self, frame: Frame) -> bool:
         """Returns whether it is worth advancing."""
-        signal, rules = self._caller.take(frame), self.settings.turn_detection
+        self._frame = frame
+        self._act_on(signal := self._caller.take(frame), frame)
+        return signal is not None or self._position % _ADVANCES_EVERY < len(frame.samples)
+
+    def _act_on(self, signal: Signal | None, frame: Frame) -> None:
+        rules = self.settings.turn_detection
         if signal is Signal.STARTED and rules and rules.interrupt_response and self._reply:
             is_recorded = self._is_recorded(frame)
             played_s = (self._position - self._asked_at) / RATE if is_recorded else self._played_s()
@@ -96,10 +108,9 @@ class CallMachine:
             self._end_turn(frame.arrived)
         elif rules and rules.idle_timeout_ms and self._quiet_from is not None:
             is_due = self._position - self._quiet_from >= samples_in(rules.idle_timeout_ms)
-            if is_due and not (self._is_answering or self._caller.is_speaking):
+            if is_due and not (self._is_answering or self._caller.taker.is_in_turn):
                 self._caller.end_silence(self._quiet_from)
                 self._ask(frame.arrived, rules.create_response)
-        return signal is not None or self._position % _ADVANCES_EVERY < len(frame.samples)
 
     def _take_the_rest(self) -> None:
         for frame in self._ports.rest_of_sound():
@@ -261,6 +272,10 @@ class CallMachine:
 
     def advance(self) -> None:
         self._caller.hear()
+        if self._frame and self._caller.settle_doubt():
+            self._act_on(Signal.STARTED, self._frame)
+            self._act_on(self._caller.taker.take_silence(), self._frame)
+            self._caller.hear()
         self._run_replies()
         for item_id in self.conversation.keep_in_bounds():
             self._emit("item_deleted", item_id=item_id)
@@ -322,6 +337,8 @@ class CallMachine:
 
     def _work_ahead(self) -> None:
         caller, drafting = self._caller, self._drafting
+        if caller.taker.is_in_doubt:
+            return
         if caller.taker.is_in_turn:
             drafting.make_room(self.settings)
             items = [*self.conversation.remembered(), caller.so_far()]

@@ -15,6 +15,7 @@ from transformers import WhisperFeatureExtractor
 from omni_runtime.calls.listening.ears import Ears
 from omni_runtime.calls.listening.end_of_turn import MODEL_FILE, EndOfTurn, features
 from omni_runtime.calls.listening.turn_taking import Signal, TurnTaker
+from omni_runtime.calls.listening.voicing import is_voice, periodicity
 from omni_runtime.calls.settings import TurnDetection
 from omni_runtime.media import Audio
 from omni_runtime.media.voice_activity import RATE, VoiceDetector
@@ -71,6 +72,17 @@ def test_noises_begin_no_turn_and_speech_does(detector, speech):
     frames = frames_of(detector, sound.astype(np.float32))
     starts = [taker.position for frame in frames if taker.take(frame) is Signal.STARTED]
     assert len(starts) == 1 and 0 < starts[0] - (len(sound) - len(speech)) < 0.4 * RATE
+
+
+@pytest.mark.parametrize("pitch", [70, 130, 380])
+def test_periodicity_is_the_best_correlation_a_period_later(pitch):
+    hiss = np.random.default_rng(0).standard_normal(512)
+    for frame, is_pitched in [(hiss, False), (np.arange(512) * pitch / RATE % 1 + hiss / 20, True)]:
+        sound = frame - frame.mean()
+        pairs = [(sound[:-lag], sound[lag:]) for lag in range(40, 250)]
+        expected = max(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs)
+        assert periodicity(frame) == pytest.approx(expected)
+        assert is_voice(frame, 0.95) is is_pitched and not is_voice(frame, 0.6)
 
 
 @pytest.mark.parametrize("repeats", [1, 4])

@@ -20,14 +20,14 @@ def act_at_random(world, said):
     choose, machine = world.random.choice, world.machine
     item_id = choose([*(item.id for item in machine.conversation.all()), "unknown"])
     call_id = choose([*(event.call_id for event in world.of_type("tool_call")), "unknown"])
-    live = world.random.random() < 0.7
+    live, is_voice = world.random.random() < 0.7, world.random.random() < 0.7
     world.calls_tool = world.random.random() < 0.3
     world.verdicts.append(choose([True, True, False, None]))
     settings = replace(machine.settings, turn_detection=read_turn_detection(choose(RULES)))
     actions = [
-        *[lambda: said.extend(world.speak(choose([1, 2, 8]), live).split())] * 5,
+        *[lambda: said.extend(world.speak(choose([1, 2, 10]), live, is_voice).split())] * 5,
         *[lambda: world.be_silent(choose([0.05, 0.15, 0.3, 0.6, 2]), live)] * 7,
-        lambda: world.send([NOISE] * choose([1, 4, 12]), live),
+        lambda: world.send([NOISE] * choose([1, 4, 12]), live, is_voice),
         lambda: world.wait(choose([0.1, 2])),
         lambda: world.do(CallMachine.commit_and_reply, world.clock),
         lambda: world.do(CallMachine.interrupt, choose([None, 0, 300, 10**6])),

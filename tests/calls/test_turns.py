@@ -79,8 +79,8 @@ def test_the_silence_that_ends_a_turn(rules, verdict, silence_ms):
 def test_a_long_turn_is_heard_and_read_while_it_goes_on():
     world = World()
     world.verdicts.append(False)
-    first = world.speak(8)
-    world.be_silent(0.5)
+    first = world.speak(10)
+    world.be_silent(0.6)
     second = world.speak(3)
     assert world.requests[-1].chat == [("user", first)] and not world.requests[-1].is_reply
     world.be_silent(2)
@@ -122,6 +122,48 @@ def test_a_noise_without_words_asks_nothing_and_loses_no_question():
     world.be_silent(0.25)
     world.send([NOISE] * 10)
     world.be_silent(15)
+    assert kinds(world)[-1] == "stop" and world.replies[-1].chat == [("user", words)]
+
+
+@pytest.mark.parametrize("clips", [0, 128])
+@pytest.mark.parametrize("live", [True, False])
+def test_a_cough_starts_no_reply_and_stops_none(clips, live):
+    world = World(room=Room(4, clips))
+    world.reply_words, world.invents = 40, "Thank you."
+    for words in (0, 2, 0):
+        world.speak(words, live)
+        world.be_silent(1, live)
+        world.send([NOISE] * 15, live, is_voice=False)
+        world.be_silent(1, live)
+    world.be_silent(10)
+    steps = ["speech_started", "speech_stopped", "heard", "reply_started", "stop"]
+    assert sorted(kinds(world)) == sorted(steps)
+
+
+@pytest.mark.parametrize("clips", [0, 128])
+@pytest.mark.parametrize("live", [True, False])
+def test_a_whisper_is_a_turn_once_its_words_are_known(clips, live):
+    world = World(turn_detection="server_vad", room=Room(4, clips))
+    world.reply_words, world.step_s = 40, 0.4
+    said = []
+    for _ in range(2):
+        said.append(world.speak(1, live, is_voice=False))
+        world.be_silent(3, live)
+    world.wait(100)
+    assert [event.text for event in world.of_type("heard")] == said
+    assert [event.finish_reason for event in world.of_type("reply_ended")] == [
+        "interrupted",
+        "stop",
+    ]
+
+
+def test_a_turn_in_doubt_ends_though_the_caller_sends_no_more():
+    world = World(turn_detection="server_vad")
+    world.step_s = 2
+    words = world.speak(1, is_voice=False)
+    world.be_silent(0.55)
+    assert not world.events
+    world.wait(100)
     assert kinds(world)[-1] == "stop" and world.replies[-1].chat == [("user", words)]
 
 

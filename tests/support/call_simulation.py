@@ -8,12 +8,19 @@ import heapq
 import itertools
 import random
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from omni_runtime import CompletionOutput, InputError, OmniRequestOutput, ToolCall
+from omni_runtime import (
+    CompletionOutput,
+    InputError,
+    OmniRequestOutput,
+    Segment,
+    ToolCall,
+    Transcript,
+)
 from omni_runtime.calls.conversation import Room
 from omni_runtime.calls.events import CallEvent
 from omni_runtime.calls.listening.turn_taking import Frame
@@ -24,7 +31,7 @@ from omni_runtime.stage import SAMPLE_RATE, Mark
 
 FRAME_S, WORD_FRAMES, WORD_S = 0.032, 10, 0.25
 NOISE = -1
-"""The detector takes it for speech, but it has no words."""
+"""The detector takes it for speech, but it has no words. Without a voice, it is a cough."""
 
 
 @dataclass(eq=False)
@@ -57,22 +64,25 @@ class World:
         self.events, self.requests, self.live, self.verdicts = [], [], set(), deque()
         self.reply_words, self.step_s, self.calls_tool, self.failure_rate = 8, 0.05, False, 0
         self._due, self._order, self._words = [], itertools.count(), itertools.count(1)
+        self.invents = ""
+        """What is heard in a noise."""
         self._input = deque()
         settings = CallSettings(turn_detection=read_turn_detection(turn_detection), **settings)
         self.machine = CallMachine(self, settings, self.room)
 
-    def speak(self, num_words, live=True):
+    def speak(self, num_words, live=True, is_voice=True):
         words = list(itertools.islice(self._words, num_words))
-        self.send([word for word in words for _ in range(WORD_FRAMES)], live)
+        self.send([word for word in words for _ in range(WORD_FRAMES)], live, is_voice)
         return " ".join(f"w{word}" for word in words)
 
     def be_silent(self, seconds, live=True):
         self.send([0] * round(seconds / FRAME_S), live)
 
-    def send(self, values, live=True):
+    def send(self, values, live=True, is_voice=True):
         for value in values:
             self.wait(FRAME_S * live)
-            self._input.append(Frame(np.full(512, value, np.float32), abs(value) > 0, self.clock))
+            samples, is_speech = np.full(512, value, np.float32), value != 0
+            self._input.append(Frame(samples, is_speech, is_speech and is_voice, self.clock))
             self._take_input()
 
     def do(self, command, *args):
@@ -129,7 +139,7 @@ class World:
 
     def _outcome(self, request):
         if "transcribe" in request.prompt:
-            return [_delta(text=words_in(request.prompt["transcribe"]), finish_reason="stop")]
+            return [self._transcript(request.prompt["transcribe"])]
         tokens = [0] * sum(len(text.split()) for _, text in request.chat)
         if len(tokens) >= self.room.tokens:
             return InputError("it is too long").as_too_long()
@@ -147,6 +157,12 @@ class World:
         reason = "tool_calls" if calls else "stop"
         deltas.append(_delta(tokens, tool_calls=calls, finish_reason=reason))
         return deltas + [_audio(0, [], "stop")] * request.settings.is_spoken
+
+    def _transcript(self, audio):
+        words = words_in(audio)
+        delta = _delta(text=words or self.invents, finish_reason="stop")
+        segment = Segment(delta.text, 0, 1, "en", avg_logprob=-0.3 if words else -1.5)
+        return replace(delta, transcript=Transcript([segment], 1, 1))
 
     def abort(self, request):
         self.live.remove(request)

@@ -40,7 +40,7 @@ class Caller:
     @property
     def is_speaking(self) -> bool:
         """With push-to-talk, only the client says when that is."""
-        return self.taker.is_in_turn and self.taker.rules is not None
+        return self.taker.has_started and self.taker.rules is not None
 
     @property
     def has_unheard(self) -> bool:
@@ -59,7 +59,7 @@ class Caller:
     def update(self, settings: CallSettings) -> None:
         if settings.turn_detection is None and self.is_speaking:
             self._emit_stop()
-        is_unannounced = self.taker.is_in_turn and not self.is_speaking
+        is_unannounced = not self.is_speaking
         self._settings, self.taker.rules = settings, settings.turn_detection
         if is_unannounced and self.is_speaking:
             self._emit_start()
@@ -89,6 +89,21 @@ class Caller:
             return Signal.ENDED
         return signal
 
+    def settle_doubt(self) -> bool:
+        """A sound that may be a cough is speech if it has words. Returns whether it now starts."""
+        can_tell = self._room.can_transcribe
+        if not self.taker.is_in_doubt or (can_tell and not self._open.is_heard):
+            return False
+        if can_tell and not (self._open.has_clear_words or self._open.error):
+            self.clear()
+            return False
+        self._believe()
+        return True
+
+    def _believe(self) -> None:
+        self.taker.believe()
+        self._emit_start()
+
     def last_seconds(self) -> Any:
         """Of the turn, for its judge."""
         return self._open.samples(self._open.end - JUDGED_S * RATE, self._open.end)
@@ -101,6 +116,8 @@ class Caller:
 
     def end_turn(self) -> None:
         utterance = self._open
+        if self.taker.is_in_doubt:
+            self._believe()
         utterance.pause(self.taker.speech_end_time or self._ports.now())
         if self.is_speaking:
             self._emit_stop()
@@ -139,10 +156,11 @@ class Caller:
             if not self._unheard[0].is_heard:
                 return
             self._finish(self._unheard.popleft())
-        if self._needs_words:
+        if self._needs_words or (self.taker.is_in_doubt and self._room.can_transcribe):
             self._open.hear(self._settings, self._usual_language)
-            if self._settings.tells_phrases and (words := self._open.take_sure_words()):
-                self._emit("phrase", text=words)
+        tells = self._needs_words and self._settings.tells_phrases and not self.taker.is_in_doubt
+        if tells and (words := self._open.take_sure_words()):
+            self._emit("phrase", text=words)
 
     def _finish(self, utterance: Utterance) -> None:
         self._usual_language = utterance.language or self._usual_language

@@ -6,6 +6,7 @@ import soxr
 from ...media import Audio
 from ...media.voice_activity import FRAME_SAMPLES, RATE, VoiceDetector, VoiceStream
 from .turn_taking import Frame
+from .voicing import is_voice
 
 _NO_SAMPLES = np.zeros(0, np.float32)
 # After long noise the detector would be slow to notice speech, so its memory is cleared.
@@ -43,13 +44,13 @@ class Ears:
 
     def _frames(self, samples: np.ndarray, arrived: float) -> list[Frame]:
         pieces = (samples[at : at + FRAME_SAMPLES] for at in range(0, len(samples), FRAME_SAMPLES))
-        return [Frame(piece, self._judge(piece), arrived) for piece in pieces]
+        return [self._judge(piece, arrived) for piece in pieces]
 
-    def _judge(self, frame: np.ndarray) -> float:
+    def _judge(self, frame: np.ndarray, arrived: float) -> Frame:
         if len(frame) == FRAME_SAMPLES:
             self._probability = float(self._stream.probabilities(frame)[0])
         self._quiet_frames = self._quiet_frames + 1 if self._probability < _CLEARLY_QUIET else 0
         if self._quiet_frames >= _FORGETS_AFTER_FRAMES:
             self._stream.forget()
             self._quiet_frames = 0
-        return self._probability
+        return Frame(frame, self._probability, is_voice(frame, self._probability), arrived)

@@ -10,6 +10,7 @@ from ..settings import TurnDetection
 
 _HYSTERESIS = 0.15  # As the detector's makers have it.
 _LEAST_SPEECH_MS = 160  # A click or a knock is over by then, and the shortest word is not.
+_LEAST_VOICE_MS = 128
 _PAUSE_MS = 64  # The detector lags, so the last word has ended well before this.
 _GAP_IN_A_WORD_MS = 200
 _JUDGED_AFTER_MS = 192
@@ -28,6 +29,7 @@ def milliseconds_in(samples: int) -> int:
 class Frame:
     samples: np.ndarray
     probability: float
+    is_voice: bool
     arrived: float
     """When it was sent, on the clock."""
 
@@ -42,7 +44,11 @@ class Signal(Enum):
 
 
 class TurnTaker:
-    """Its time is the number of samples that it was given. Without rules, no turn ends itself."""
+    """Its time is the number of samples that it was given. Without rules, no turn ends itself.
+
+    A turn with too little voice in it may be a cough. It is in doubt, and neither starts nor ends,
+    until there is more or someone calls `believe`.
+    """
 
     def __init__(self, rules: TurnDetection | None) -> None:
         self.rules, self.position = rules, 0
@@ -50,10 +56,10 @@ class TurnTaker:
 
     def reset(self) -> None:
         """The turn is over."""
-        self.is_in_turn = self.is_paused = self.awaits_judgement = False
+        self.is_in_turn = self.is_paused = self.awaits_judgement = self.has_started = False
         self.onset = self.speech_end = self.position
         self.speech_end_time = 0.0
-        self._speech = 0
+        self._speech = self._voice = 0
         self._is_speaking = False
         self._wait: int | None = None
         """The silence that ends the turn, once this pause has been judged."""
@@ -61,6 +67,10 @@ class TurnTaker:
     @property
     def silence(self) -> int:
         return self.position - self.speech_end
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.is_in_turn and not self.has_started and self.rules is not None
 
     @property
     def is_end_near(self) -> bool:
@@ -82,30 +92,36 @@ class TurnTaker:
     def take(self, frame: Frame) -> Signal | None:
         self._is_speaking = self.is_speech(frame)
         start, self.position = self.position, self.position + len(frame.samples)
-        return self._take_speech(frame, start) if self._is_speaking else self._take_silence()
+        return self._take_speech(frame, start) if self._is_speaking else self.take_silence()
 
     def _take_speech(self, frame: Frame, start: int) -> Signal | None:
         if not self._speech:
             self.onset = start
         self._speech += len(frame.samples)
+        self._voice += len(frame.samples) * frame.is_voice
         self.speech_end, self.speech_end_time = self.position, frame.arrived
         if self.is_paused:
             self.is_paused, self._wait = False, None
             return Signal.RESUMED
-        if not self.is_in_turn and self._speech >= samples_in(_LEAST_SPEECH_MS):
-            self.is_in_turn = True
-            return Signal.STARTED
+        self.is_in_turn = self._speech >= samples_in(_LEAST_SPEECH_MS)
+        if self.is_in_turn and not self.has_started and self._voice >= samples_in(_LEAST_VOICE_MS):
+            return self.believe()
         return None
 
-    def _take_silence(self) -> Signal | None:
+    def believe(self) -> Signal:
+        self.has_started = True
+        return Signal.STARTED
+
+    def take_silence(self) -> Signal | None:
+        """What the silence so far means."""
         if not self.is_in_turn:
             if self.silence > samples_in(_GAP_IN_A_WORD_MS):
-                self._speech = 0
+                self._speech = self._voice = 0
             return None
         if not self.is_paused:
             self.is_paused = self.silence >= samples_in(_PAUSE_MS)
             return Signal.PAUSED if self.is_paused else None
-        if self.rules is None:
+        if self.rules is None or not self.has_started:
             return None
         if self.rules.type == "server_vad":
             self._wait = samples_in(self.rules.silence_duration_ms)

@@ -12,9 +12,13 @@ from ..ports import Ports
 from ..settings import CallSettings
 from .turn_taking import samples_in
 
-# A stretch that is heard alone lacks the context of the rest, so it must be a phrase.
-LEAST_STRETCH_MS, LEAST_PAUSE_MS = 2000, 160
+# A stretch that is heard alone lacks the context of the rest, and is written as a sentence. So it
+# must be about as long as one, and end in a pause like one's. After a long time, any will do.
+_PHRASES_MS = ((3000, 450), (8000, 100))
 _TELLS_ITS_LANGUAGE_MS = 2000
+_CLEAR_LOGPROB = (
+    -1.1
+)  # Whisper writes words for a cough too, such as "Thank you", but unlikely ones.
 _UNSPACED_FROM = "\u2e80"  # Chinese and Japanese.
 
 
@@ -36,11 +40,14 @@ class Stretch:
     text: str = ""
     language: str | None = None
     is_heard: bool = False
+    is_clear: bool = True
     error: Exception | None = None
 
     def on_delta(self, delta: OmniRequestOutput) -> None:
         self.text += delta.text
-        self.language = (delta.transcript and delta.transcript.language) or self.language
+        if transcript := delta.transcript:
+            self.language = transcript.language or self.language
+            self.is_clear &= all(each.avg_logprob > _CLEAR_LOGPROB for each in transcript.segments)
 
     def on_end(self, error: Exception | None) -> None:
         self.request, self.is_heard, self.error = None, True, error
@@ -97,8 +104,10 @@ class Utterance:
             self._ports.abort(last.request)
 
     def _is_phrase(self, last: Stretch) -> bool:
-        is_long = last.end - last.start >= samples_in(LEAST_STRETCH_MS)
-        return is_long and self.end - last.end >= samples_in(LEAST_PAUSE_MS)
+        return any(
+            last.end - last.start >= samples_in(length) and self.end - last.end >= samples_in(pause)
+            for length, pause in _PHRASES_MS
+        )
 
     def drop(self) -> None:
         for stretch in self._stretches():
@@ -129,6 +138,10 @@ class Utterance:
     @property
     def is_heard(self) -> bool:
         return self._last is not None and self._last.is_heard
+
+    @property
+    def has_clear_words(self) -> bool:
+        return any(each.is_clear and each.text.strip() for each in self._stretches())
 
     @property
     def error(self) -> Exception | None:
