@@ -25,6 +25,8 @@ RATE = 16000
 LEAD_IN_S = 0.1
 PLAYED_BEFORE_S = (0.1, 0.4, 1.0)  # In turn. At the first, the reply is mostly still being made.
 TARGET_MS = 300
+# Left alone, the small model's replies are often over before the caller begins.
+LONG_REPLIES = "--set=stage_0_default_sampling_params={min_tokens: 40, max_tokens: 60}"
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
@@ -34,7 +36,9 @@ FLAGS = [
 CALLER = """
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const [sounding, notes] = [new Set(), []];
-const note = (type, later = 0) => notes.push({ type, time: performance.now() + later });
+const note = (type, later = 0) =>
+  notes.push({ type, time: performance.now() + later, sounds: sounding.size });
+const STARTED = "input_audio_buffer.speech_started";
 let room, microphone;
 navigator.mediaDevices.getUserMedia = async () => {
   room = new AudioContext();
@@ -80,8 +84,8 @@ window.say = async ({ samples, rate, leadIn, overReplyAfter }) => {
   const after = (type) => first(type) && first(type).time - firstWord;
   const progress = ({ type, time }) => time < firstWord && /^response.(created|done)$/.test(type);
   return {
-    started: after("input_audio_buffer.speech_started"),
-    silent: after("silent"),
+    started: after(STARTED),
+    silent: first(STARTED)?.sounds ? after("silent") : null,
     wasBeingMade: notes.findLast(progress)?.type === "response.created",
   };
 };
@@ -149,7 +153,7 @@ def main() -> None:
     clips = sorted(map(from_first_word, paths), key=len)[: args.clips]
     if not clips:
         parser.error(f"{args.folder} has no clips")
-    with serve("vlm_voice", *serve_flags) as server, playground(server.url) as page:
+    with serve("vlm_voice", LONG_REPLIES, *serve_flags) as server, playground(server.url) as page:
         page.get_by_label("System prompt").fill("Answer in several sentences.")
         page.get_by_role("button", name="Call").click()
         page.get_by_text("Listening").wait_for()
