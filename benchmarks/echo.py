@@ -41,7 +41,7 @@ CHANGING = "Volume and reflections change in each reply"
 CHANGES_AT = 125 * BLOCK  # 2 s.
 ROOMS: dict[str, dict[str, float]] = {
     "Echo as loud as the caller": {},
-    "Echo 10 dB louder, twice the distortion": {"echo_db": 10, "drive": 4},
+    "Echo 10 dB louder, speakers driven twice as hard": {"echo_db": 10, "drive": 4},
     "300 ms of delay, 0.6 s of reverberation": {"delay_s": 0.3, "reverb_s": 0.6},
     "Clocks 100 ppm apart": {"drift": 1e-4},
     "Noise 20 dB under the caller": {"noise_db": -20},
