@@ -7,13 +7,16 @@ import random
 import socket
 import struct
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 from helpers import live_counts, wait_until
 from realtime_lines import (
     Line,
+    Partner,
     calling,
     encoded,
     message,
@@ -29,13 +32,10 @@ from toy_stages import call_word
 from websockets.exceptions import InvalidStatus
 from websockets.frames import Frame, Opcode
 
-from omni_runtime.calls.driver import CallDriver
-from omni_runtime.calls.machine import CallMachine
 from omni_runtime.server.realtime import connection
-from omni_runtime.server.realtime.response import Response
 from omni_runtime.server.transport import websocket
 
-DROPPED_CALLS = 60
+DROPPED_CALLS = 500
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +51,12 @@ def is_clear(server):
     return not (uvicorn.service.lines.num_open or sockets or any(requests))
 
 
-def instances(*kinds):
-    return [each for each in gc.get_objects() if type(each) in kinds]
+def own_objects():
+    """How many there are of each of the runtime's classes."""
+    Partner.requests.clear()
+    gc.collect()
+    counts = Counter(map(type, gc.get_objects())).items()
+    return Counter({kind: n for kind, n in counts if str(kind.__module__).startswith("omni_")})
 
 
 def frame(kind, **fields):
@@ -232,15 +236,17 @@ def test_calls_that_are_dropped_at_any_moment_leave_nothing(omni, caplog):
         return sum(not each.name.startswith("server") for each in threading.enumerate())
 
     with serving(omni, max_calls=DROPPED_CALLS) as server:
-        drop_a_call(server, 0)
+        with calling(server, {"audio": {"input": {"transcription": {}}}}) as line:
+            line.append(speech(), silence(1))
+            line.until()
         wait_until(lambda: is_clear(server))
         loop, threads_before = server.server.servers[0].get_loop(), threads()
+        objects_before, sockets_before = own_objects(), len(psutil.Process().net_connections())
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda seed: drop_a_call(server, seed), range(DROPPED_CALLS)))
         wait_until(lambda: is_clear(server) and threads() <= threads_before)
         wait_until(lambda: len(asyncio.all_tasks(loop)) == 1)
         assert not server.server.service.budget.held
-        gc.collect()
-        kinds = (CallDriver, CallMachine, Response, connection.Connection, websocket.WebSocket)
-        assert instances(*kinds) == []
+        assert len(psutil.Process().net_connections()) <= sockets_before
+        assert not (own_objects() - objects_before)
     assert not caplog.records
