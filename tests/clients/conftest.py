@@ -87,11 +87,27 @@ def base_url(server_port, recorder):
     return url
 
 
+@pytest.fixture
+def socket_url(base_url):
+    return f"{base_url.replace('http', 'ws', 1)}/realtime"
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _recorded(recorder, request):
     yield
     if recorder:
         recorder.save(RECORDINGS / f"{request.path.stem.removeprefix('test_')}.jsonl")
+
+
+@pytest.fixture
+def recorded_call(recorder, request):
+    """The test's events get a file of their own."""
+    if recorder:
+        recorder.requests.clear()
+    yield
+    if recorder:
+        name = request.node.name.removeprefix("test_").replace("[", "_").removesuffix("]")
+        recorder.save(RECORDINGS / f"calls/{name}.jsonl")
 
 
 @pytest.fixture(autouse=True)
@@ -112,3 +128,9 @@ def clip():
 def anyio_backend():
     """For tests that are marked `anyio`."""
     return "asyncio"
+
+
+@pytest.fixture(scope="session", autouse=True)
+async def _one_event_loop(anyio_backend):
+    """Some clients keep their connections from one test to the next."""
+    yield

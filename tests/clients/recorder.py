@@ -1,4 +1,4 @@
-"""A relay in front of the server, which notes the requests that pass through it."""
+"""A relay in front of the server, which notes the requests and the events that clients send."""
 
 import email
 import json
@@ -8,6 +8,8 @@ import threading
 from contextlib import suppress
 
 import h11
+from websockets.frames import Opcode
+from websockets.protocol import SERVER, Protocol
 
 
 class Recorder(socketserver.ThreadingTCPServer):
@@ -49,11 +51,25 @@ def _copy(source, target, watch=lambda data: None):
 class _Reader:
     def __init__(self, requests):
         self._requests, self._connection = requests, h11.Connection(h11.SERVER)
-        self._head, self._body = None, b""
+        self._head, self._body, self._socket = None, b"", Protocol(SERVER, max_size=None)
 
     def take(self, data):
-        if self._head and b"upgrade" in dict(self._head.headers):  # A WebSocket.
-            return
+        if self._head and b"upgrade" in dict(self._head.headers):
+            self._take_events(data)
+        else:
+            self._take_requests(data)
+
+    def _take_events(self, data):
+        """Without their sound."""
+        self._socket.receive_data(data)
+        for frame in self._socket.events_received():
+            if frame.opcode is Opcode.TEXT:
+                event = json.loads(frame.data)
+                if "audio" in event:  # They are then all the same, and only the first is kept.
+                    event |= {key: "" for key in ("audio", "event_id") if key in event}
+                self._requests.append({"path": self._head.target.decode(), "event": event})
+
+    def _take_requests(self, data):
         self._connection.receive_data(data)
         while (event := self._connection.next_event()) is not h11.NEED_DATA:
             if isinstance(event, h11.Request):

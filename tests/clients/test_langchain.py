@@ -3,7 +3,7 @@
 import pytest
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
-from weather import CAPITAL, QUESTION, Capital, get_weather
+from weather import CAPITAL, DEGREES, QUESTION, Capital, get_weather
 
 
 @pytest.fixture(params=[{}, {"use_responses_api": True}], ids=["chat", "responses"])
@@ -24,4 +24,4 @@ def test_with_structured_output(model):
 def test_an_agent(model):
     state = create_agent(model, [get_weather]).invoke({"messages": [("user", QUESTION)]})
     assert [message.type for message in state["messages"]] == ["human", "ai", "tool", "ai"]
-    assert "sunny" in state["messages"][-1].text
+    assert DEGREES in state["messages"][-1].text

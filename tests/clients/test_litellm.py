@@ -3,7 +3,7 @@
 import json
 
 import litellm
-from weather import CAPITAL, FORECAST, FUNCTION, QUESTION, WORDS, Capital
+from weather import CAPITAL, DEGREES, FORECAST, FUNCTION, QUESTION, WORDS, Capital
 
 
 def test_a_tool_round_trip():
@@ -14,7 +14,7 @@ def test_a_tool_round_trip():
     (call,) = message.tool_calls
     assert "Paris" in json.loads(call.function.arguments)["city"]
     messages += [message, {"role": "tool", "tool_call_id": call.id, "content": FORECAST}]
-    assert "sunny" in litellm.completion(messages=messages, **fields).choices[0].message.content
+    assert DEGREES in litellm.completion(messages=messages, **fields).choices[0].message.content
 
 
 def test_a_pydantic_model_as_the_format():

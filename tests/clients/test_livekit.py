@@ -1,11 +1,12 @@
 """LiveKit's plugins for OpenAI, without a room."""
 
 import json
+from functools import partial
 
 import pytest
 from livekit.agents import llm
 from livekit.plugins import openai
-from weather import FORECAST, QUESTION, WORDS
+from weather import DEGREES, FORECAST, QUESTION, WORDS
 
 pytestmark = pytest.mark.anyio
 
@@ -16,16 +17,21 @@ async def get_weather(city: str) -> str:
     return FORECAST
 
 
-async def test_the_llm_calls_a_function_and_goes_on():
+@pytest.mark.parametrize(
+    "kind",
+    [openai.LLM, partial(openai.responses.LLM, use_websocket=False)],
+    ids=["chat", "responses"],
+)
+async def test_the_llm_calls_a_function_and_goes_on(kind):
     context = llm.ChatContext()
     context.add_message(role="user", content=QUESTION)
-    async with openai.LLM() as model:
+    async with kind() as model:
         (call,) = (await model.chat(chat_ctx=context, tools=[get_weather]).collect()).tool_calls
         assert "Paris" in json.loads(call.arguments)["city"]
         result = await llm.execute_function_call(call, llm.ToolContext([get_weather]))
         context.insert([result.fnc_call, result.fnc_call_out])
         reply = await model.chat(chat_ctx=context, tools=[get_weather]).collect()
-    assert "sunny" in reply.text
+    assert DEGREES in reply.text
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 
 import openai
 import pytest
-from weather import CAPITAL, FORECAST, FUNCTION, QUESTION, WORDS, Capital
+from weather import CAPITAL, DEGREES, FORECAST, FUNCTION, QUESTION, WORDS, Capital
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_a_tool_round_trip_in_a_chat(client):
     assert "Paris" in json.loads(call.function.arguments)["city"]
     result = {"role": "tool", "tool_call_id": call.id, "content": FORECAST}
     reply = client.chat.completions.create(messages=[*user(QUESTION), message, result], **fields)
-    assert "sunny" in reply.choices[0].message.content
+    assert DEGREES in reply.choices[0].message.content
 
 
 def test_a_response_parses_into_a_pydantic_model(client):
@@ -48,7 +48,7 @@ def test_a_tool_round_trip_in_responses(client):
     assert "Paris" in json.loads(call.arguments)["city"]
     result = {"type": "function_call_output", "call_id": call.call_id, "output": FORECAST}
     second = client.responses.create(input=[result], previous_response_id=first.id, **fields)
-    assert "sunny" in second.output_text
+    assert DEGREES in second.output_text
 
 
 def test_a_spoken_reply(client):

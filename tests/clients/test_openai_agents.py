@@ -2,7 +2,7 @@
 
 import pytest
 from agents import Agent, Runner, function_tool
-from weather import CAPITAL, QUESTION, Capital, get_weather
+from weather import CAPITAL, DEGREES, QUESTION, Capital, get_weather
 
 pytestmark = pytest.mark.anyio
 
@@ -11,7 +11,7 @@ async def test_an_agent_calls_its_tool_in_a_stream():
     run = Runner.run_streamed(Agent("Assistant", tools=[function_tool(get_weather)]), QUESTION)
     names = [event.name async for event in run.stream_events() if hasattr(event, "name")]
     assert names[-3:] == ["tool_called", "tool_output", "message_output_created"]
-    assert "sunny" in run.final_output
+    assert DEGREES in run.final_output
 
 
 async def test_an_agent_has_an_output_type():

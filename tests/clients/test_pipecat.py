@@ -1,69 +1,25 @@
 """Pipecat's services for OpenAI, each in a pipeline."""
 
-import asyncio
-
 import pytest
 import soundfile
-from pipecat.adapters.schemas.function_schema import FunctionSchema
-from pipecat.adapters.schemas.tools_schema import ToolsSchema
+from pipecat.adapters.llm.schemas.function_schema import FunctionSchema
+from pipecat.adapters.llm.schemas.tools_schema import ToolsSchema
 from pipecat.frames import frames
-from pipecat.pipeline.pipeline import Pipeline
-from pipecat.pipeline.worker import PipelineParams, PipelineWorker
 from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.aggregators.llm_response_universal import LLMAssistantAggregator
-from pipecat.processors.frame_processor import FrameProcessor
 from pipecat.services.openai.llm import OpenAILLMService
+from pipecat.services.openai.responses.llm import OpenAIResponsesHttpLLMService
 from pipecat.services.openai.stt import OpenAISTTService
 from pipecat.services.openai.tts import OpenAITTSService
-from pipecat.workers.runner import WorkerRunner
-from weather import CITY, FORECAST, FUNCTION, QUESTION, WORDS
+from pipecat_runs import run
+from weather import CITY, DEGREES, FORECAST, FUNCTION, QUESTION, WORDS
 
 pytestmark = pytest.mark.anyio
 
 
-class Watcher(FrameProcessor):
-    """Notes what passes, until `is_done` says of it that it is enough."""
-
-    def __init__(self, is_done):
-        super().__init__()
-        self.seen, self.done, self._is_done = [], asyncio.Event(), is_done
-
-    def of(self, kind):
-        return [frame for frame in self.seen if isinstance(frame, kind)]
-
-    async def process_frame(self, frame, direction):
-        await super().process_frame(frame, direction)
-        self.seen.append(frame)
-        if self._is_done(self):
-            self.done.set()
-        await self.push_frame(frame, direction)
-
-
-async def run(service, given, is_done, after=(), **params):
-    watcher, errors = Watcher(is_done), []
-    worker = PipelineWorker(Pipeline([service, watcher, *after]), params=PipelineParams(**params))
-
-    @worker.event_handler("on_pipeline_error")
-    async def note(_, frame):
-        errors.append(frame.error)
-        watcher.done.set()
-
-    @worker.event_handler("on_pipeline_started")
-    async def feed(*_):
-        await worker.queue_frames(given)
-
-    runner = WorkerRunner(handle_sigint=False)
-    await runner.add_workers(worker)
-    running = asyncio.create_task(runner.run())
-    await watcher.done.wait()
-    await worker.cancel()
-    await running
-    assert errors == []
-    return watcher
-
-
-async def test_the_llm_calls_a_function_and_goes_on():
-    llm, cities = OpenAILLMService(), []
+@pytest.mark.parametrize("kind", [OpenAILLMService, OpenAIResponsesHttpLLMService])
+async def test_the_llm_calls_a_function_and_goes_on(kind):
+    llm, cities = kind(), []
 
     async def get_weather(call):
         cities.append(call.arguments["city"])
@@ -79,7 +35,7 @@ async def test_the_llm_calls_a_function_and_goes_on():
         after=[LLMAssistantAggregator(context)],
     )
     assert "Paris" in cities[0]
-    assert "sunny" in "".join(frame.text for frame in watcher.of(frames.LLMTextFrame))
+    assert DEGREES in "".join(frame.text for frame in watcher.of(frames.LLMTextFrame))
 
 
 async def heard(pcm, rate):

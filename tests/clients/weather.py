@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-QUESTION = "What is the weather in Paris?"
-FORECAST = "It is sunny in Paris."
+QUESTION = "Get the weather in Paris."
+DEGREES = "23"
+FORECAST = f"The temperature in Paris is {DEGREES} degrees."
 CAPITAL = "What is the capital of France?"
 WORDS = "Good morning to you."
 
