@@ -42,4 +42,5 @@ async def test_tts_and_stt(speaker, listener):
     async with openai.TTS(**speaker) as tts, openai.STT(**listener) as stt:
         sound = await tts.synthesize(WORDS).collect()
         (heard,) = (await stt.recognize(sound)).alternatives
-    assert ("good morning" in heard.text.lower(), heard.language) == (True, "en")
+    assert "good morning" in heard.text.lower()
+    assert heard.language == "en"
