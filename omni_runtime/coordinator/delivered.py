@@ -64,7 +64,8 @@ class Delivered:
             )
         if chunk.marks:
             marks = [mark for mark in chunk.marks if not self.last_mark or mark > self.last_mark]
-            chunk, self.last_mark = replace(chunk, marks=marks), (marks or [self.last_mark])[-1]
+            chunk = replace(chunk, marks=marks)
+            self.last_mark = marks[-1] if marks else self.last_mark
         self.tokens = max(self.tokens, self._tokens_seen)
         self.samples = max(self.samples, self._samples_seen)
         return chunk

@@ -85,9 +85,12 @@ class StageThread:
 
     def _load(self, build: Callable[[], Stage]) -> None:
         self._stage = stage = build()
-        self._facts = {"voices": stage.voices(), "transcript_limits": stage.transcript_limits()}
-        self._facts["can_think"] = stage.can_think()
-        self._facts["context_tokens"] = stage.context_tokens()
+        self._facts = {
+            "voices": stage.voices(),
+            "transcript_limits": stage.transcript_limits(),
+            "can_think": stage.can_think(),
+            "context_tokens": stage.context_tokens(),
+        }
         self._loop = StageLoop(
             self._name,
             stage,

@@ -10,6 +10,7 @@ from pathlib import Path
 from ... import Call, SamplingParams
 from ...errors import InputError
 from ...media.sources import local_path
+from ...samples import sample_audio
 from ...stage import SAMPLE_RATE
 from ...threads import in_background
 from ..flags import add_engine_flags, add_sampling_flags, make_output_dir, sampling_in, start_engine
@@ -73,6 +74,10 @@ def run(args: argparse.Namespace) -> int:
     with start_engine(args) as omni, omni.call(sampling_params_list=sampling, **settings) as call:
         for image in args.image:
             call.send(image=image)
+        if (
+            "transcribe" in omni.tasks
+        ):  # So that the first turn waits for no loading.
+            omni.generate({"transcribe": sample_audio()}, use_tqdm=False)
         print("Listening. Ctrl-C hangs up.", file=sys.stderr)
         with _listening(caller, call, player := Player()):
             return _follow(call, player, folder and ReplyFiles(folder))

@@ -1,7 +1,8 @@
 """How often `talk` interrupts itself in simulated rooms, and how often the caller gets through.
 
 A call has a room of its own and five replies in Piper's voice. The caller waits for the first two
-to end, and speaks over the others. A reply stops as in a call, at 160 ms of speech by the detector.
+to end, and speaks over the others. A reply stops as in a call.
+It is not among the benchmarks, as they keep to the public interface.
 """
 
 import argparse
@@ -12,14 +13,18 @@ from pathlib import Path
 
 import numpy as np
 import soxr
-from barge_in import LEAD_IN_S, from_first_word
 
 from omni_runtime import Omni
+from omni_runtime.calls.listening.ears import Ears
+from omni_runtime.calls.listening.turn_taking import Signal, TurnTaker
+from omni_runtime.calls.settings import TurnDetection
 from omni_runtime.cli.talk.echo import BLOCK, EchoCanceller
 from omni_runtime.cli.talk.player import Player
+from omni_runtime.media import Audio
 from omni_runtime.media import voice_activity as vad
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("tests/support", "benchmarks")]
+from barge_in import LEAD_IN_S, from_first_word
 from room import RATE, SPEECH_LEVEL, Room
 
 Clean = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -55,22 +60,20 @@ WAYS: dict[str, Callable[[], Clean]] = {
 
 
 class Listener:
-    """Tells when a call would say `speech_started`."""
+    """Tells when a call would say `speech_started`, if every doubtful sound had words."""
 
     def __init__(self, detector: vad.VoiceDetector) -> None:
-        self._stream, self._rest = vad.VoiceStream(detector), np.zeros(0, np.float32)
-        self._resampler = soxr.ResampleStream(RATE, vad.RATE, 1, quality="LQ")
-        self._spoken = self._silent = 0
+        self._ears, self._taker = Ears(detector), TurnTaker(TurnDetection(type="server_vad"))
 
     def notices(self, samples: np.ndarray) -> bool:
-        self._rest = np.concatenate([self._rest, self._resampler.resample_chunk(samples)])
         has_started = False
-        while len(self._rest) >= vad.FRAME_SAMPLES:
-            frame, self._rest = np.split(self._rest, [vad.FRAME_SAMPLES])
-            is_speech = self._stream.probabilities(frame)[0] > (0.5 if self._silent else 0.35)
-            self._silent = 0 if is_speech else self._silent + 1
-            self._spoken = 0 if self._silent > 6 else self._spoken + is_speech
-            has_started |= is_speech and self._spoken == 5
+        for frame in self._ears.take(Audio(samples, RATE), 0):
+            signal = self._taker.take(frame)
+            if signal is Signal.PAUSED and self._taker.is_in_doubt:
+                signal = self._taker.believe()
+            elif signal is Signal.ENDED:
+                self._taker.reset()
+            has_started |= signal is Signal.STARTED
         return has_started
 
 
