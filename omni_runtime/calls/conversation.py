@@ -41,7 +41,7 @@ class Conversation:
         self._forgotten: set[str] = set()
         self._is_in_bounds = True
 
-    def __contains__(self, item_id: str) -> bool:
+    def __contains__(self, item_id: object) -> bool:
         return item_id in self._items
 
     def get(self, item_id: str, code: str = "invalid_value") -> Item:
@@ -53,7 +53,21 @@ class Conversation:
         return list(self._items.values())
 
     def remembered(self) -> list[Item]:
+        """What the model is shown. A tool call stays for as long as its result does."""
+        answered = {item.call_id for item in self._kept() if item.kind == "tool_result"}
+        return [
+            item
+            for item in self._items.values()
+            if item.id not in self._forgotten
+            or (item.kind == "tool_call" and item.call_id in answered)
+        ]
+
+    def _kept(self) -> list[Item]:
         return [item for item in self._items.values() if item.id not in self._forgotten]
+
+    @property
+    def last_id(self) -> str:
+        return next(reversed(self._items), FIRST)
 
     def add(self, item: Item, after: str | None = None) -> str | None:
         """At the end, unless `after` says otherwise. Returns the id of the item before it."""
@@ -90,7 +104,8 @@ class Conversation:
 
     def lacks_results(self) -> bool:
         """Whether a tool that was called since the last message has not answered."""
-        last = itertools.takewhile(lambda item: item.kind != "message", reversed(self.all()))
+        said = (item for item in reversed(self.all()) if not item.is_only_pictures)
+        last = itertools.takewhile(lambda item: item.kind != "message", said)
         answered = {item.call_id for item in self._items.values() if item.kind == "tool_result"}
         return any(item.call_id not in answered for item in last)
 
@@ -114,19 +129,17 @@ class Conversation:
         """Roughly, and without the system's messages, which are never dropped."""
         return sum(map(self._tokens, self._droppable()))
 
-    def forget_oldest(self, kept_share: float) -> bool:
+    def forget_oldest(self, kept_share: float, may_split: bool = True) -> bool:
         """Whole turns, down to this share of what is remembered. Returns whether any went.
 
         The prompt then begins as it will for many turns, so the model's cache serves them all.
+        A caller who is never answered, or a long run of tool calls, makes one long turn. Its
+        beginning goes only if it `may_split`.
         """
         items = self._droppable()
-        starts = [
-            index
-            for index, (before, item) in enumerate(itertools.pairwise(items), 1)
-            if _is_users(item) and not _is_users(before)
-        ]
-        # A caller who is never answered, or a long run of tool calls, makes one long turn.
-        starts = starts or [n for n, item in enumerate(items) if n and item.kind != "tool_result"]
+        starts = _later_turns_starts(items)
+        if may_split and not starts:
+            starts = [n for n, item in enumerate(items) if n and item.kind != "tool_result"]
         if not starts:
             return False
         dropped = [0, *itertools.accumulate(map(self._tokens, items))]
@@ -136,7 +149,7 @@ class Conversation:
         return True
 
     def _droppable(self) -> list[Item]:
-        return [item for item in self.remembered() if item.role != "system"]
+        return [item for item in self._kept() if item.role != "system" and not item.is_spent]
 
     def _tokens(self, item: Item) -> int:
         tokens = _TOKENS_AN_ITEM + _characters(item) // _CHARACTERS_A_TOKEN
@@ -186,8 +199,8 @@ class Conversation:
             yield from ((item, part) for part in reversed(item.parts) if part.media is not None)
 
     def _delete_excess(self) -> list[str]:
-        items, deleted = sorted(self.all(), key=lambda item: item.role == "system"), []
-        characters = sum(map(_characters, items))
+        items = sorted(self.all(), key=lambda item: (not item.is_spent, item.role == "system"))
+        characters, deleted = sum(map(_characters, items)), []
         for item in items:
             if len(self._items) <= MOST_ITEMS and characters <= MOST_CHARACTERS:
                 break
@@ -195,6 +208,16 @@ class Conversation:
             characters -= _characters(item)
             deleted.append(item.id)
         return deleted
+
+
+def _later_turns_starts(items: list[Item]) -> list[int]:
+    """Where the caller speaks again, with any pictures that came just before."""
+    starts = []
+    for is_users, run in itertools.groupby(range(len(items)), lambda n: _is_users(items[n])):
+        places = list(run)
+        if is_users and places[0] and not all(items[n].is_only_pictures for n in places):
+            starts.append(places[0])
+    return starts
 
 
 def _is_users(item: Item) -> bool:

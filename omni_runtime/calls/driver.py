@@ -50,7 +50,8 @@ class CallDriver:
     def __init__(self, board: Switchboard, check: Check, settings: CallSettings, name: str) -> None:
         self._board, self._check, self._coordinator = board, check, board.coordinator
         self.name, self._numbers = name, itertools.count()
-        self._news: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[_Sound | _Order | Callable[[], None]] = queue.SimpleQueue()
+        """All that reaches the thread, so that no input overtakes a command to be done at once."""
         self._input: deque[_Sound | _Order] = deque()
         self._frames: deque[Frame] = deque()
         self._listeners: dict[Hashable, Listener] = {}
@@ -58,7 +59,7 @@ class CallDriver:
         self._tag: Any = None
         self._counting, self.backlog_bytes = threading.Lock(), 0
         self.is_closed = False
-        self.outlet = Outlet(partial(self._news.put, lambda: None))
+        self.outlet = Outlet(partial(self._news.put, _nothing))
         self._machine = CallMachine(self, settings, board.room)
         self._thread = threading.Thread(target=self._run, name="call", daemon=True)
         board.drivers.add(self)
@@ -72,16 +73,15 @@ class CallDriver:
 
     def post(self, command: Command, tag: Any = None, at_once: bool = False) -> None:
         """After the input before it, unless it is to be done `at_once`."""
-        if at_once:
-            self._news.put(partial(self._obey, _Order(command, tag)))
-        else:
+        if not at_once:
             self._queue(_Order(command, tag))
+        elif not self.is_closed:
+            self._news.put(partial(self._obey, _Order(command, tag)))
 
     def _queue(self, entry: _Sound | _Order) -> None:
         if not self.is_closed:
             self._count(_size(entry))
-            self._input.append(entry)
-            self._news.put(_nothing)
+            self._news.put(entry)
 
     def _count(self, change: int) -> None:
         with self._counting:
@@ -121,6 +121,8 @@ class CallDriver:
             # They refer back to this object, so their memory would wait for a collection.
             for held in (self._listeners, self._input, self._frames, self._unread):
                 held.clear()
+            while not self._news.empty():
+                self._news.get()
             del self._machine
 
     def _load_turn_model(self) -> None:
@@ -132,8 +134,11 @@ class CallDriver:
         news = [self._news.get()] if waits else []
         news += [self._news.get() for _ in range(self._news.qsize())]
         for each in news:
-            each()
-        if any(each is not _nothing for each in news) and not self.is_closed:
+            if callable(each):
+                each()
+            else:
+                self._input.append(each)
+        if any(map(callable, news)) and not self.is_closed:
             self._machine.advance()
         while self._unread and not self.outlet.is_full:
             self._coordinator.on_read(*self._unread.pop())

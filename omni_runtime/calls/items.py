@@ -45,5 +45,15 @@ class Item:
     speech: Speech | None = None
 
     @property
+    def is_only_pictures(self) -> bool:
+        """Such as a camera's frame. It belongs to the next turn, and asks nothing by itself."""
+        return bool(self.parts) and all(part.kind == "image" for part in self.parts)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it was only pictures, and they have been let go."""
+        return self.is_only_pictures and all(part.media is None for part in self.parts)
+
+    @property
     def words(self) -> str:
         return " ".join(part.text for part in self.parts if part.text)

@@ -37,7 +37,9 @@ class CallMachine:
         self._drafting = Drafting(ports, self.conversation, room)
         self._reply: Reply | None = None
         self._asides: list[Reply] = []
-        self._wants_reply = self._is_input_over = self._awaits_reader = False
+        self._wants_reply = self._is_input_over = False
+        self._num_unread_calls = 0
+        """Of the replies that ended in tool calls, those that the reader has yet to go past."""
         self._asked_at, self._asked_time = 0, ports.now()
         """Where in the caller's sound, and when, their last turn ended."""
         self._answered_time: float | None = None
@@ -59,12 +61,12 @@ class CallMachine:
 
     @property
     def _is_answering(self) -> bool:
-        return bool(self._reply) or self._wants_reply or self._awaits_reader
+        return bool(self._reply) or self._wants_reply or self._num_unread_calls > 0
 
     @property
     def is_over(self) -> bool:
         is_busy = self._is_answering or self._asides or self._caller.has_unheard
-        return self._is_input_over and not is_busy
+        return self._is_input_over and not (is_busy or self._caller.taker.is_in_turn)
 
     def _emit(self, kind: str, **fields: Any) -> None:
         self._ports.emit(CallEvent(kind, self.turn, **fields))
@@ -141,12 +143,14 @@ class CallMachine:
     # The commands of the Python interface.
 
     def say(self, parts: Sequence[Part], time: float) -> None:
-        """Text is a turn, which stops the reply before it. An image alone waits for one."""
+        """Text is a turn, or part of one that is being spoken. An image alone waits for one."""
         if has_text := any(part.text for part in parts):
             self.interrupt()
         self.add_item(Item(self._ports.new_id("item"), parts=tuple(parts)))
         if has_text:
-            self._caller.num_turns += 1
+            if not self._caller.is_speaking:
+                self._caller.num_turns += 1
+            self._caller.timing = None
             self._ask(time, True)
 
     def commit_and_reply(self, time: float) -> None:
@@ -175,13 +179,20 @@ class CallMachine:
 
     def reader_went_on(self) -> None:
         """It has seen a reply's tool calls, and has given any results that it had at hand."""
-        self._awaits_reader = False
+        self._num_unread_calls = max(self._num_unread_calls - 1, 0)
 
     def end_input(self, time: float) -> None:
         self._take_the_rest()
-        self._is_input_over, rules = True, self.settings.turn_detection
+        self._is_input_over = True
+        if self._caller.taker.is_in_doubt:
+            self._caller.fall_silent()
+        else:
+            self._end_last_turn(time)
+
+    def _end_last_turn(self, time: float) -> None:
         if self._caller.taker.is_in_turn:
             self._caller.end_turn()
+            rules = self.settings.turn_detection
             self._ask(time, rules is None or rules.create_response)
 
     # The commands of a client that mirrors the conversation.
@@ -274,7 +285,10 @@ class CallMachine:
         self._caller.hear()
         if self._frame and self._caller.settle_doubt():
             self._act_on(Signal.STARTED, self._frame)
-            self._act_on(self._caller.taker.take_silence(), self._frame)
+            if self._is_input_over:
+                self._end_last_turn(self._frame.arrived)
+            else:
+                self._act_on(self._caller.taker.take_silence(), self._frame)
             self._caller.hear()
         self._run_replies()
         for item_id in self.conversation.keep_in_bounds():
@@ -285,6 +299,7 @@ class CallMachine:
             self._wants_reply = False
             if self._is_unanswered():
                 self._begin(self.settings, is_aside=False)
+            self._caller.timing = None
             self.advance()
         else:
             self._work_ahead()
@@ -293,7 +308,9 @@ class CallMachine:
         """A noise that passed for speech has no words, and so asks nothing."""
         takes_sound, items = bool(self._room.clips), reversed(self.conversation.remembered())
         said = (item for item in items if says_something(item, takes_sound))
-        last = next((item for item in said if item.role != "system"), None)
+        last = next(
+            (item for item in said if item.role != "system" and not item.is_only_pictures), None
+        )
         return last is not None and (last.kind == "tool_result" or last.role == "user")
 
     def _run_replies(self) -> None:
@@ -310,13 +327,13 @@ class CallMachine:
         """Again with fewer turns, for as long as its first output shows a prompt too long."""
         if reply.draft is None and self._caller.is_understood:
             self._drafting.make_room(reply.settings)
-            reply.draft = self._drafting.take(self._context_of(reply), reply.settings)
+            reply.take_on(self._drafting.take(self._context_of(reply), reply.settings))
         if reply.draft is None or reply.has_begun or reply.context is not None:
             return
         if self._drafting.forgets_for(reply.draft, reply.settings):
             reply.drop_draft()
             self._drafting.close()
-            reply.draft = self._drafting.take(self._context_of(reply), reply.settings)
+            reply.take_on(self._drafting.take(self._context_of(reply), reply.settings))
 
     def _context_of(self, reply: Reply) -> list[Item]:
         if reply.context is None:
@@ -328,7 +345,9 @@ class CallMachine:
     def _retire_replies(self) -> None:
         self._asides = [reply for reply in self._asides if not reply.finish_reason]
         if (reply := self._reply) and reply.finish_reason:
-            self._reply, self._awaits_reader = None, reply.finish_reason == "tool_calls"
+            self._reply = None
+            if reply.finish_reason == "tool_calls":
+                self._num_unread_calls += 1
             self._spoken += [reply] * reply.settings.is_spoken
             plays_for = round(reply.seconds_made * RATE) if reply.settings.is_spoken else 0
             plays_until = self._plays_from + plays_for

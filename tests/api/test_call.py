@@ -85,6 +85,23 @@ def test_the_caller_interrupts_and_the_model_keeps_what_was_played(omni):
     assert history()[1] == ("assistant", "one two")
 
 
+def test_an_interruption_does_not_stop_the_turn_that_is_sent_after_it(omni):
+    is_busy, may_go_on = threading.Event(), threading.Event()
+
+    def keep_busy(_):
+        is_busy.set()
+        may_go_on.wait()
+
+    with omni.call() as call:
+        call._driver.post(keep_busy, at_once=True)
+        is_busy.wait()
+        call.interrupt()
+        call.send(text="hello")
+        call.end_input()
+        may_go_on.set()
+        assert text_of(call) == "hello "
+
+
 def test_push_to_talk_takes_the_sound_to_its_last_sample(omni):
     with omni.call(turn_detection=None) as call:
         call.commit()

@@ -95,7 +95,9 @@ class Caller:
         if not self.taker.is_in_doubt or (can_tell and not self._open.is_heard):
             return False
         if can_tell and not (self._open.has_clear_words or self._open.error):
-            self.clear()
+            self.taker.reset()
+            self._open.start_over()
+            self._open.drop_before(self.taker.earliest_start)
             return False
         self._believe()
         return True
@@ -114,11 +116,15 @@ class Caller:
             raise RefusedError(problem, "input_audio_buffer_commit_empty")
         self.end_turn()
 
+    def fall_silent(self) -> None:
+        """No more of this turn will come, so all of it can be heard."""
+        self._open.pause(self.taker.speech_end_time or self._ports.now())
+
     def end_turn(self) -> None:
         utterance = self._open
         if self.taker.is_in_doubt:
             self._believe()
-        utterance.pause(self.taker.speech_end_time or self._ports.now())
+        self.fall_silent()
         if self.is_speaking:
             self._emit_stop()
         utterance.turn, self.timing = self.num_turns, utterance.timing

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...media import Audio
-from ...media.voice_activity import RATE
+from ...media.voice_activity import FRAME_SAMPLES, RATE
 from ...request.outputs import OmniRequestOutput
 from ..ports import Ports
 from ..settings import CallSettings
@@ -16,9 +16,8 @@ from .turn_taking import samples_in
 # must be about as long as one, and end in a pause like one's. After a long time, any will do.
 _PHRASES_MS = ((3000, 450), (8000, 100))
 _TELLS_ITS_LANGUAGE_MS = 2000
-_CLEAR_LOGPROB = (
-    -1.1
-)  # Whisper writes words for a cough too, such as "Thank you", but unlikely ones.
+# Whisper writes words for a cough too, such as "Thank you", but unlikely ones.
+_CLEAR_LOGPROB = -1.1
 _UNSPACED_FROM = "\u2e80"  # Chinese and Japanese.
 
 
@@ -113,6 +112,13 @@ class Utterance:
         for stretch in self._stretches():
             if stretch.request:
                 self._ports.abort(stretch.request)
+
+    def start_over(self) -> None:
+        """It was no speech. The sound stays, in frames, as its end may pad a turn that follows."""
+        self.drop()
+        self._phrases, self._last, self._sound, self._num_taken = [], None, None, 0
+        whole = self.samples(self.start, self.end)
+        self._pieces = np.split(whole, range(FRAME_SAMPLES, len(whole), FRAME_SAMPLES))
 
     def _stretches(self) -> list[Stretch]:
         return [*self._phrases, *filter(None, [self._last])]

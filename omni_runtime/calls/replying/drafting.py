@@ -50,7 +50,7 @@ class Drafting:
         if settings.kept_share is None:
             return
         while self._conversation.tokens_in_turns() > self._room.history_tokens:
-            if not self._conversation.forget_oldest(settings.kept_share):
+            if not self._conversation.forget_oldest(settings.kept_share, may_split=False):
                 break
         drafts = filter(None, (self._held, self._reading))
         if any(self.forgets_for(draft, settings) for draft in drafts):

@@ -11,7 +11,7 @@ from ...media import Audio
 from ...request.outputs import OmniRequestOutput
 from ...request.tools import ToolCall, join_calls
 from ...stage import SAMPLE_RATE, Mark
-from ..conversation import Conversation
+from ..conversation import FIRST, Conversation
 from ..events import CallEvent
 from ..items import Item, Part, Speech
 from ..listening.utterance import Timing
@@ -47,6 +47,7 @@ class Reply:
         """Whether its draft is settled, as some of it may have been shown."""
         self.first_output_time: float | None = None
         self.num_samples = 0
+        self._follows: str | None = None
         self._items: dict[str, Item] = {}
         self._text = ""
         self._sound: list[np.ndarray] = []
@@ -64,6 +65,12 @@ class Reply:
 
     def emit(self, kind: str, **fields: Any) -> None:
         self._ports.emit(CallEvent(kind, self.turn, reply_id=self.id, **fields))
+
+    def take_on(self, draft: Draft) -> None:
+        """Its words will stand after what the draft knows, so that what comes later is answered."""
+        self.draft = draft
+        if self._conversation and self.context is None:
+            self._follows = self._conversation.last_id
 
     def pass_on(self) -> None:
         """Give out what the draft has made."""
@@ -122,12 +129,14 @@ class Reply:
     def _message(self) -> str:
         if not self.message_id:
             self.message_id = self._ports.new_id("item")
-            self._add(Item(self.message_id, role="assistant", status="in_progress"))
+            self._add(Item(self.message_id, role="assistant", status="in_progress"), self._follows)
         return self.message_id
 
-    def _add(self, item: Item) -> None:
-        self._items[item.id] = item
-        previous_id = self._conversation.add(item) if self._conversation else None
+    def _add(self, item: Item, after: str | None = None) -> None:
+        self._items[item.id], previous_id = item, None
+        if self._conversation:
+            is_known = after == FIRST or after in self._conversation
+            previous_id = self._conversation.add(item, after if is_known else None)
         self.emit("item_added", item=item, item_id=item.id, previous_id=previous_id)
 
     def _delay_if_first(self, draft: Draft) -> dict[str, float]:
