@@ -237,6 +237,8 @@ class OmniBase:
         if mode != "turns":
             problem = "this pipeline cannot listen while it speaks; use mode='turns'"
             raise InputError(problem if mode == "duplex" else f"unknown mode {mode!r}")
+        if not isinstance(tools, list | tuple | None):
+            raise InputError(f"'tools' must be a list, not {type(tools).__name__}")
         self._sampling(sampling_params_list, None)
         given = sampling_params_list
         voice = parse_prompt({"prompt": "", "voice": voice}).voice

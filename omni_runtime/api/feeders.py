@@ -48,9 +48,8 @@ class Feeder:
             yield Chunk("", text[start : start + _CHUNK_CHARACTERS])
 
     def _fail(self, error: BaseException) -> None:
-        if isinstance(
-            error, Exception
-        ):  # Others, such as `SystemExit`, would end the wrong thread.
+        # Others, such as `SystemExit`, would end the wrong thread.
+        if isinstance(error, Exception):
             self._feed.error = error
         self._coordinator.abort([self._ticket], InputError(f"its iterator ended with {error!r}"))
 

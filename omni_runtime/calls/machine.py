@@ -1,13 +1,14 @@
 """A call's logic: when to reply, and when to stop. It does no I/O.
 
 Give it frames and commands in order, and call `advance` after those or any news from its ports.
+It joins three parts: the `Caller` makes turns of the sound, `Drafting` has the model work ahead on
+them, and a `Reply` lets one draft out. All three share the `Conversation`.
 """
 
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from ..media.voice_activity import RATE
 from ..stage import SAMPLE_RATE
 from .conversation import Conversation, Room
 from .events import CallEvent, RefusedError
@@ -15,6 +16,7 @@ from .items import Item, Part
 from .listening.caller import Caller
 from .listening.turn_taking import Frame, Signal, samples_in
 from .listening.utterance import Timing
+from .pace import Pace
 from .ports import Ports
 from .replying.drafting import Drafting
 from .replying.heard_words import cut_at
@@ -23,9 +25,7 @@ from .replying.reply import Reply
 from .settings import CallSettings
 
 _MOST_ASIDES, _MOST_STILL_PLAYING = 4, 16
-_AHEAD_OF_THE_CLOCK_S = 0.5
-_WAITS_FOR_WORDS_S = 0.1
-_AT_ONCE_S = 1
+_ASKS_WITHIN_S = 1  # A client that asks for each reply itself does so this soon after the turn.
 _ADVANCES_EVERY = samples_in(256)
 
 
@@ -35,21 +35,15 @@ class CallMachine:
         self.conversation = Conversation(room)
         self._caller = Caller(ports, settings, self.conversation, room)
         self._drafting = Drafting(ports, self.conversation, room)
+        self._pace = Pace(ports, self._caller.taker)
         self._reply: Reply | None = None
         self._asides: list[Reply] = []
+        self._spoken = deque[Reply](maxlen=_MOST_STILL_PLAYING)
+        """Those that have ended, which the listener may yet say that it cut short."""
         self._wants_reply = self._is_input_over = False
         self._num_unread_calls = 0
         """Of the replies that ended in tool calls, those that the reader has yet to go past."""
-        self._asked_at, self._asked_time = 0, ports.now()
-        """Where in the caller's sound, and when, their last turn ended."""
-        self._answered_time: float | None = None
-        """When the first output since then went out."""
-        self._plays_from = 0
-        """Where in the caller's sound the last reply began to play."""
-        self._quiet_from: int | None = None
-        self._frame: Frame | None = None
-        """The last that was taken."""
-        self._spoken = deque[Reply](maxlen=_MOST_STILL_PLAYING)
+        self._last_frame: Frame | None = None
 
     @property
     def turn(self) -> int:
@@ -71,47 +65,38 @@ class CallMachine:
     def _emit(self, kind: str, **fields: Any) -> None:
         self._ports.emit(CallEvent(kind, self.turn, **fields))
 
+    # The caller's sound.
+
     def can_take(self, frame: Frame) -> bool:
         """A recording that runs ahead of the clock waits for the work that its pause allows."""
-        if self._caller.is_behind:
+        caller = self._caller
+        if caller.is_behind or (caller.taker.is_in_doubt and self._pace.outruns_hearing(frame)):
             return False
-        if (taker := self._caller.taker).is_in_doubt and taker.is_paused:
-            lead_s = taker.silence / RATE - (frame.arrived - taker.speech_end_time)
-            if lead_s > _WAITS_FOR_WORDS_S:
-                return False
-        if self._caller.is_speaking or not taker.is_speech(frame):
-            return True
-        made_s = self._reply.seconds_made if self._reply else 0
-        is_owed = self._is_answering and made_s < (self._position - self._asked_at) / RATE
-        return not (is_owed and self._is_recorded(frame))
-
-    def _is_recorded(self, frame: Frame) -> bool:
-        if self._answered_time is not None and self._answered_time < frame.arrived:
-            return False  # It may have been sent in answer to the reply.
-        lead_s = (self._position - self._asked_at) / RATE - (frame.arrived - self._asked_time)
-        return lead_s > _AHEAD_OF_THE_CLOCK_S
+        may_interrupt = (
+            self._is_answering and not caller.is_speaking and caller.taker.is_speech(frame)
+        )
+        return not (may_interrupt and self._pace.outruns_reply(frame, self._reply))
 
     def take(self, frame: Frame) -> bool:
         """Returns whether it is worth advancing."""
-        self._frame = frame
+        self._last_frame = frame
         self._act_on(signal := self._caller.take(frame), frame)
-        return signal is not None or self._position % _ADVANCES_EVERY < len(frame.samples)
+        is_due = self._position % _ADVANCES_EVERY < len(frame.samples)
+        return signal is not None or is_due or self._caller.has_phrase_to_tell
 
     def _act_on(self, signal: Signal | None, frame: Frame) -> None:
         rules = self.settings.turn_detection
         if signal is Signal.STARTED and rules and rules.interrupt_response and self._reply:
-            is_recorded = self._is_recorded(frame)
-            played_s = (self._position - self._asked_at) / RATE if is_recorded else self._played_s()
-            self._reply.interrupt(played_s, by_speech=True)
+            self._reply.interrupt(self._pace.played_s(self._reply, frame), by_speech=True)
             self._retire_replies()
         elif signal is Signal.MAY_BE_OVER:
             self._ports.judge(self._caller.last_seconds(), lambda v: self._judged(v, frame))
         elif signal is Signal.ENDED:
             self._end_turn(frame.arrived)
-        elif rules and rules.idle_timeout_ms and self._quiet_from is not None:
-            is_due = self._position - self._quiet_from >= samples_in(rules.idle_timeout_ms)
+        elif rules and rules.idle_timeout_ms and (since := self._pace.quiet_from) is not None:
+            is_due = self._position - since >= samples_in(rules.idle_timeout_ms)
             if is_due and not (self._is_answering or self._caller.taker.is_in_turn):
-                self._caller.end_silence(self._quiet_from)
+                self._caller.end_silence(since)
                 self._ask(frame.arrived, rules.create_response)
 
     def _take_the_rest(self) -> None:
@@ -129,16 +114,8 @@ class CallMachine:
         self._ask(time, bool(rules and rules.create_response))
 
     def _ask(self, time: float, wants_reply: bool) -> None:
-        self._asked_at, self._asked_time, self._answered_time = self._position, time, None
-        self._quiet_from = None
+        self._pace.turn_ended(time)
         self._wants_reply |= wants_reply and self.settings.replies
-
-    def _played_s(self) -> float:
-        """A guess, until the listener says. Some callers send no sound while they listen."""
-        if self._reply is None or self._reply.first_output_time is None:
-            return 0
-        by_clock = self._ports.now() - self._reply.first_output_time
-        return max(by_clock, (self._position - self._plays_from) / RATE)
 
     # The commands of the Python interface.
 
@@ -256,9 +233,8 @@ class CallMachine:
         for item_id in context or ():
             if isinstance(item_id, str):
                 self.conversation.get(item_id)
-        now = self._ports.now()
-        if now - self._asked_time > _AT_ONCE_S:  # The wait was the client's, and is no delay.
-            self._caller.timing = None
+        if self._ports.now() - self._pace.asked_time > _ASKS_WITHIN_S:
+            self._caller.timing = None  # The wait was the client's, and is no delay.
         self._begin(settings or self.settings, is_aside, context)
 
     def cancel(self, reply_id: str | None = None) -> None:
@@ -266,8 +242,44 @@ class CallMachine:
         if reply is None or reply_id not in (None, reply.id):
             problem = "Cancellation failed: no such reply is under way"
             raise RefusedError(problem, "response_cancel_not_active")
-        reply.interrupt(self._played_s() if reply is self._reply else reply.seconds_made)
+        reply.interrupt(self._pace.played_s(reply) if reply is self._reply else reply.seconds_made)
         self._retire_replies()
+
+    # What follows from the sound, the commands and the stages' news.
+
+    def advance(self) -> None:
+        self._hear()
+        self._run_replies()
+        for item_id in self.conversation.keep_in_bounds():
+            self._emit("item_deleted", item_id=item_id)
+        if self._reply or not (self.settings.replies and self._caller.is_understood):
+            self._drafting.drop_held()
+        elif self._wants_reply and not self._caller.is_speaking:
+            if self._is_unanswered():
+                self._begin(self.settings, is_aside=False)
+            self._wants_reply, self._caller.timing = False, None
+            self.advance()
+        else:
+            self._work_ahead()
+
+    def _hear(self) -> None:
+        self._caller.hear()
+        if (frame := self._last_frame) and self._caller.settle_doubt():
+            # It was speech after all, so what its start and its pause mean is done only now.
+            self._act_on(Signal.STARTED, frame)
+            if self._is_input_over:
+                self._end_last_turn(frame.arrived)
+            else:
+                self._act_on(self._caller.taker.take_silence(), frame)
+            self._caller.hear()
+
+    def _is_unanswered(self) -> bool:
+        """A noise that passed for speech has no words, and so asks nothing."""
+        for item in reversed(self.conversation.remembered()):
+            is_said = item.role != "system" and not item.is_only_pictures
+            if is_said and says_something(item, takes_sound=bool(self._room.clips)):
+                return item.kind == "tool_result" or item.role == "user"
+        return False
 
     def _begin(
         self, settings: CallSettings, is_aside: bool, context: Sequence[Item | str] | None = None
@@ -281,46 +293,13 @@ class CallMachine:
             self._reply, self._wants_reply = reply, False
         reply.emit("reply_started")
 
-    def advance(self) -> None:
-        self._caller.hear()
-        if self._frame and self._caller.settle_doubt():
-            self._act_on(Signal.STARTED, self._frame)
-            if self._is_input_over:
-                self._end_last_turn(self._frame.arrived)
-            else:
-                self._act_on(self._caller.taker.take_silence(), self._frame)
-            self._caller.hear()
-        self._run_replies()
-        for item_id in self.conversation.keep_in_bounds():
-            self._emit("item_deleted", item_id=item_id)
-        if self._reply or not (self.settings.replies and self._caller.is_understood):
-            self._drafting.drop_held()
-        elif self._wants_reply and not self._caller.is_speaking:
-            self._wants_reply = False
-            if self._is_unanswered():
-                self._begin(self.settings, is_aside=False)
-            self._caller.timing = None
-            self.advance()
-        else:
-            self._work_ahead()
-
-    def _is_unanswered(self) -> bool:
-        """A noise that passed for speech has no words, and so asks nothing."""
-        takes_sound, items = bool(self._room.clips), reversed(self.conversation.remembered())
-        said = (item for item in items if says_something(item, takes_sound))
-        last = next(
-            (item for item in said if item.role != "system" and not item.is_only_pictures), None
-        )
-        return last is not None and (last.kind == "tool_result" or last.role == "user")
-
     def _run_replies(self) -> None:
         for reply in filter(None, [self._reply, *self._asides]):
             self._give_draft(reply)
             had_output = reply.first_output_time is not None
             reply.pass_on()
             if reply is self._reply and not had_output and reply.first_output_time is not None:
-                self._plays_from = self._position
-                self._answered_time = self._answered_time or reply.first_output_time
+                self._pace.reply_began_to_play(reply.first_output_time)
         self._retire_replies()
 
     def _give_draft(self, reply: Reply) -> None:
@@ -348,13 +327,12 @@ class CallMachine:
             self._reply = None
             if reply.finish_reason == "tool_calls":
                 self._num_unread_calls += 1
-            self._spoken += [reply] * reply.settings.is_spoken
-            plays_for = round(reply.seconds_made * RATE) if reply.settings.is_spoken else 0
-            plays_until = self._plays_from + plays_for
-            is_cut = reply.finish_reason == "interrupted"
-            self._quiet_from = self._position if is_cut else max(self._position, plays_until)
+            if reply.settings.is_spoken:
+                self._spoken.append(reply)
+            self._pace.reply_ended(reply)
 
     def _work_ahead(self) -> None:
+        """With no reply under way, the model reads what is being said, or drafts its answer."""
         caller, drafting = self._caller, self._drafting
         if caller.taker.is_in_doubt:
             return
@@ -367,7 +345,7 @@ class CallMachine:
             drafting.drop_held()
             if not caller.taker.is_paused:  # In a pause, the cores are needed for hearing.
                 drafting.read(items, self.settings)
-        elif caller.timing is None or self._position - self._asked_at > _AT_ONCE_S * RATE:
+        elif caller.timing is None or self._pace.since_turn_s > _ASKS_WITHIN_S:
             drafting.drop_held()  # Until then, the client may ask for the reply to its turn.
             if not self.conversation.all() and (self.settings.system or self.settings.tools):
                 drafting.read([], self.settings)

@@ -160,6 +160,7 @@ def test_a_picture_that_the_model_refuses_fails_one_reply_only(omni):
         ({"turn_detection": "loud"}, "turn_detection: type"),
         ({"turn_detection": {"silence_ms": 1}}, "did you mean 'silence_duration_ms'"),
         ({"tools": [{"type": "function"}]}, "name"),
+        ({"tools": iter([TOOL])}, "must be a list"),
         ({"system": 5}, "string"),
         ({"sampling_params_list": [SamplingParams()] * 4}, "4 entries"),
     ],

@@ -89,6 +89,17 @@ def test_a_long_turn_is_heard_and_read_while_it_goes_on():
     assert world.of_type("heard")[0].text == f"{first} {second}"
 
 
+@pytest.mark.parametrize("lead_s", [0, 0.128])
+def test_a_phrase_is_told_once_it_is_sure_though_no_more_sound_comes(lead_s):
+    world = World(turn_detection=None, tells_phrases=True)
+    world.be_silent(lead_s)
+    words = world.speak(10)
+    world.be_silent(0.512)
+    assert not world.of_type("phrase")
+    world.be_silent(0.032)
+    assert [event.text for event in world.of_type("phrase")] == [words]
+
+
 def test_a_model_that_hears_gets_the_sound_and_waits_for_no_transcript():
     world = World(room=HEARS)
     world.speak(2)

@@ -164,9 +164,13 @@ class Caller:
             self._finish(self._unheard.popleft())
         if self._needs_words or (self.taker.is_in_doubt and self._room.can_transcribe):
             self._open.hear(self._settings, self._usual_language)
+        if self.has_phrase_to_tell:
+            self._emit("phrase", text=self._open.take_sure_words())
+
+    @property
+    def has_phrase_to_tell(self) -> bool:
         tells = self._needs_words and self._settings.tells_phrases and not self.taker.is_in_doubt
-        if tells and (words := self._open.take_sure_words()):
-            self._emit("phrase", text=words)
+        return tells and bool(self._open.new_sure_words)
 
     def _finish(self, utterance: Utterance) -> None:
         self._usual_language = utterance.language or self._usual_language

@@ -163,11 +163,15 @@ class Utterance:
         """What has been heard so far."""
         return _words_of(self._stretches())
 
-    def take_sure_words(self) -> str:
+    @property
+    def new_sure_words(self) -> str:
         """The new words of its phrases, which stand whether or not the caller goes on."""
         is_last_sure = self._last and self._is_phrase(self._last)
         sure = _words_of(self._stretches() if is_last_sure else self._phrases)
-        words, self._num_taken = sure[self._num_taken :], len(sure)
+        return sure[self._num_taken :]
+
+    def take_sure_words(self) -> str:
+        self._num_taken += len(words := self.new_sure_words)
         return words
 
 
