@@ -18,8 +18,6 @@ _LONGEST_TOKEN_ROWS = 65  # 1.3 s. In read speech the longest take 1 s.
 _STRETCH_ROWS, _LEAST_SHARE = 40, 0.2  # Each 0.8 s gets this share of the usual attention.
 _TEMPERATURES = (0.4, 0.8)
 _SURE_OF_LANGUAGE, _FLUENT_LOGPROB, _CLEAR_GAIN = 0.8, -0.7, 0.1
-# These are unlikely for want of context. The whole window would only keep a caller waiting.
-_A_WORD_OR_TWO_S = 1.5
 _MAY_BE_MIXED_BELOW, _MAY_BE_MIXED_FROM_S = 0.95, 6
 
 
@@ -141,8 +139,6 @@ def listen(piece: Piece, language: str | None) -> Listener:
         return parts if is_better else [first]  # A cut takes context away.
     if first.is_whole and first.is_likely:
         return [first]
-    if first.is_whole and piece.speech_seconds < _A_WORD_OR_TWO_S:
-        return [] if first.is_no_speech else [first]
     drafts = [first, (yield Reading(piece, language, in_full=True))]
     if drafts[-1].is_no_speech:
         return []

@@ -60,11 +60,3 @@ def test_an_empty_retry_does_not_take_the_words_away():
     assert kept(listen(piece_of(100), None), answer) == ["a b"]
     doubtful = draft_of(Reading(piece_of(15), None), "Sí.", language=("es", 0.5))
     assert kept(settle_languages([doubtful], "en"), lambda each: draft_of(each, "")) == ["Sí."]
-
-
-def test_an_unlikely_word_is_read_once_and_an_unlikely_sentence_again():
-    def answer(reading):
-        return draft_of(reading, *(("Again.", -0.5) if reading.in_full else ("Once.", -1.4)))
-
-    assert kept(listen(piece_of(15), "en"), answer) == ["Once."]
-    assert kept(listen(piece_of(60), "en"), answer) == ["Again."]
