@@ -25,6 +25,7 @@ ROW_SAMPLES = 320
 _FFT_SAMPLES, _HOP = 400, 160
 _PREFIX = "encoder."
 _NEAR_ROWS, _FAR_ROWS = 16, 48
+_LEAST_ROWS = 192  # With fewer, the last words of a short phrase are lost.
 
 
 class Window(NamedTuple):
@@ -67,7 +68,8 @@ class Encoder:
         """It yields between layers, so that other work can go on."""
         dense = self.max_rows
         if not in_full:
-            dense = min(dense, math.ceil(len(samples) / ROW_SAMPLES) + _NEAR_ROWS)
+            wanted = math.ceil(len(samples) / ROW_SAMPLES) + _NEAR_ROWS
+            dense = min(dense, max(wanted, _LEAST_ROWS))
         # The last row would be the only one to see the convolutions' padding.
         hidden = self.log_mel(samples, min(dense + 2, self.max_rows)).to(self._positions.dtype)
         for stride, convolution in enumerate(self._convolutions, 1):

@@ -263,3 +263,11 @@ def test_a_call_hears_each_turn_and_keeps_its_cache(omni):
             (heard,) = (event.text for event in events if event.type == "heard")
             assert "sunny and warm tomorrow" in heard and audio_of(events).std() > 0.01
     assert events[-1].metrics["num_cached_tokens"] >= 16
+
+
+def test_a_short_phrase_is_heard_to_its_last_word(omni):
+    phrases = ["Never mind.", "Thank you.", "What time is it?", "Who are you?", "Say that again."]
+    spoken = omni.generate([{"speak": phrase} for phrase in phrases])
+    clips = [{"transcribe": (item.audio, 24_000), "language": "en"} for item in spoken]
+    heard = [item.text.rstrip(".?!") for item in omni.generate(clips)]
+    assert heard == [phrase[:-1] for phrase in phrases]
