@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..media import Audio
@@ -85,13 +85,16 @@ class Conversation:
         if item.id in self._items:
             problem = f"the conversation already has an item '{item.id}'"
             raise RefusedError(problem, "item_create_duplicate_item_id")
-        calls = (each.call_id for each in self._items.values() if each.kind == "tool_call")
-        if item.kind == "tool_result" and item.call_id not in calls:
-            problem = f"the conversation has no tool call '{item.call_id[:100]}'"
-            raise RefusedError(problem, "invalid_tool_call_id")
+        _check_call_of(item, self._items.values(), "the conversation")
         if _characters(item) > MOST_CHARACTERS // 2:
             problem = f"an item may have {MOST_CHARACTERS // 2:,} characters"
             raise RefusedError(problem, "invalid_value")
+
+    def check_context(self, context: Sequence[Item | str]) -> None:
+        """New items and ids of ours, which one reply is to answer in place of all of these."""
+        items = [self.get(each) if isinstance(each, str) else each for each in context]
+        for item in items:
+            _check_call_of(item, items, "the response's input")
 
     def change(self, item: Item) -> None:
         """Unless it has been deleted."""
@@ -218,6 +221,13 @@ def _later_turns_starts(items: list[Item]) -> list[int]:
         if is_users and places[0] and not all(items[n].is_only_pictures for n in places):
             starts.append(places[0])
     return starts
+
+
+def _check_call_of(item: Item, among: Iterable[Item], where: str) -> None:
+    calls = (each.call_id for each in among if each.kind == "tool_call")
+    if item.kind == "tool_result" and item.call_id not in calls:
+        problem = f"{where} has no tool call '{item.call_id[:100]}'"
+        raise RefusedError(problem, "invalid_tool_call_id")
 
 
 def _is_users(item: Item) -> bool:

@@ -230,9 +230,7 @@ class CallMachine:
         if len(self._asides) >= _MOST_ASIDES if is_aside else self._reply:
             problem = f"{_MOST_ASIDES} such replies are" if is_aside else "a reply is"
             raise RefusedError(f"{problem} under way", "conversation_already_has_active_response")
-        for item_id in context or ():
-            if isinstance(item_id, str):
-                self.conversation.get(item_id)
+        self.conversation.check_context(context or ())
         if self._ports.now() - self._pace.asked_time > _ASKS_WITHIN_S:
             self._caller.timing = None  # The wait was the client's, and is no delay.
         self._begin(settings or self.settings, is_aside, context)

@@ -18,7 +18,7 @@ from .settings import CallSettings
 if TYPE_CHECKING:
     from .driver import CallDriver
 
-# There, a token at the end of 8,192 takes over twice as long as one at the start.
+# There, each token of a reply takes longer the more there are before it.
 _CPU_HISTORY_TOKENS = 2048
 
 

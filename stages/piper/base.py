@@ -38,7 +38,8 @@ class PiperSettings(StageSettings):
     """Others on offer. They are fetched at the start, and each language's first is loaded."""
 
 
-_Half, _Result = TypeVar("_Half"), TypeVar("_Result")
+_Half = TypeVar("_Half")
+_Result = TypeVar("_Result")
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@ import pytest
 from call_simulation import NOISE, World
 
 from omni_runtime.calls.conversation import MOST_ITEMS, Room
-from omni_runtime.calls.items import Part
+from omni_runtime.calls.items import Item, Part
 from omni_runtime.calls.machine import CallMachine
 
 
@@ -150,3 +150,12 @@ def test_the_call_waits_for_a_reader_who_is_two_tool_calls_behind():
         assert not world.machine.is_over
         world.do(CallMachine.reader_went_on)
     assert world.machine.is_over
+
+
+def test_a_replys_own_input_cannot_have_a_result_without_its_call():
+    world, call = World(), Item("call", "tool_call", "assistant", call_id="c", name="look")
+    result = Item("result", "tool_result", call_id="c", text="blue")
+    world.do(CallMachine.respond, None, True, [result])
+    assert [event.error.code for event in world.events] == ["invalid_tool_call_id"]
+    world.do(CallMachine.respond, None, True, [call, result])
+    assert world.replies[-1].chat[-1] == ("tool", "blue")

@@ -15,6 +15,7 @@ from .turn_taking import samples_in
 # A stretch that is heard alone lacks the context of the rest, and is written as a sentence. So it
 # must be about as long as one, and end in a pause like one's. After a long time, any will do.
 _PHRASES_MS = ((3000, 450), (8000, 100))
+_EARLY_PHRASES_MS = ((2000, 160), (8000, 100))  # For a client that wants words soon, at some cost.
 _TELLS_ITS_LANGUAGE_MS = 2000
 # Whisper writes words for a cough too, such as "Thank you", but unlikely ones.
 _CLEAR_LOGPROB = -1.1
@@ -64,6 +65,7 @@ class Utterance:
         self.timing = Timing()
         self._pieces: list[np.ndarray] = []
         self._phrases: list[Stretch] = []
+        self._phrases_ms = _PHRASES_MS
         self._last: Stretch | None = None
         """Up to the pause that is going on."""
         self._sound: Audio | None = None
@@ -105,7 +107,7 @@ class Utterance:
     def _is_phrase(self, last: Stretch) -> bool:
         return any(
             last.end - last.start >= samples_in(length) and self.end - last.end >= samples_in(pause)
-            for length, pause in _PHRASES_MS
+            for length, pause in self._phrases_ms
         )
 
     def drop(self) -> None:
@@ -125,6 +127,7 @@ class Utterance:
 
     def hear(self, settings: CallSettings, usual_language: str | None) -> None:
         """Begin on the next stretch, unless one is under way."""
+        self._phrases_ms = _EARLY_PHRASES_MS if settings.tells_phrases else _PHRASES_MS
         stretch = next((each for each in self._stretches() if not each.is_heard), None)
         if stretch is None and self._last:
             self.timing.heard = self.timing.heard or self._ports.now()

@@ -20,6 +20,9 @@ from .player import Player
 from .recording import Recording
 from .replies import ReplyFiles
 
+# Without it, models answer with long lists.
+_SYSTEM = "You are a voice assistant. Answer in one or two short sentences."
+
 
 def _device(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
@@ -27,7 +30,7 @@ def _device(text: str) -> int | str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--system", metavar="TEXT", help="the system prompt")
+    add("--system", default=_SYSTEM, metavar="TEXT", help="the system prompt (default: %(default)s)")
     add("--voice", help="who speaks (default: the deploy file's voice)")
     add("--language", help="the one that you speak, such as de (default: it is detected)")
     add(
@@ -74,9 +77,7 @@ def run(args: argparse.Namespace) -> int:
     with start_engine(args) as omni, omni.call(sampling_params_list=sampling, **settings) as call:
         for image in args.image:
             call.send(image=image)
-        if (
-            "transcribe" in omni.tasks
-        ):  # So that the first turn waits for no loading.
+        if "transcribe" in omni.tasks:  # So that the first turn waits for no loading.
             omni.generate({"transcribe": sample_audio()}, use_tqdm=False)
         print("Listening. Ctrl-C hangs up.", file=sys.stderr)
         with _listening(caller, call, player := Player()):
