@@ -241,6 +241,8 @@ def long(args: argparse.Namespace, clips: list[Clip]) -> None:
     async def talk(url: str, server: psutil.Process) -> None:
         async with connect(url, compression=None) as connection:
             await set_up(connection, False, {"type": "server_vad", "silence_duration_ms": 2000})
+            brief = {"type": "realtime", "max_output_tokens": 8}
+            await connection.send(json.dumps({"type": "session.update", "session": brief}))
             caller, delays = Caller(connection, False), []
             for number in range(1, 201):
                 await caller.send(short[number % len(short)].pcm + silence(2.2))
@@ -272,7 +274,7 @@ def main() -> None:
     parser.add_argument("--peer", nargs=4, metavar=("PYTHON", "LLAMA_SERVER", "GGUF", "CONVERTED"))
     parser.add_argument("--llama-flags", default="-fa off")
     parser.add_argument("--set", action="append", default=[], help="one of our deploy keys")
-    parser.add_argument("--calls", type=int, nargs="+", default=[1, 3, 5, 6])
+    parser.add_argument("--calls", type=int, nargs="+", default=[2, 3, 4])
     parser.add_argument("--every", type=int, default=1, help="take only every Nth clip")
     args = parser.parse_args()
     parts[args.part](args, read_clips(args.folder)[:: args.every])

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import uvicorn
 from fastapi import FastAPI, WebSocket
+from faster_whisper import WhisperModel
 from loguru import logger
 from pipecat.audio.turn.smart_turn.base_smart_turn import SmartTurnParams
 from pipecat.audio.turn.smart_turn.local_smart_turn_v3 import LocalSmartTurnAnalyzerV3
@@ -98,6 +99,22 @@ class FirstWordsEarly(SimpleTextAggregator):
         await super().handle_interruption()
 
 
+class EarlyPiper(PiperTTSService):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._text_aggregator = FirstWordsEarly()
+
+
+class GreedyWhisper(WhisperSTTService):
+    """(*) One beam, one temperature, and no times."""
+
+    def __init__(self, settings: Any, **options: Any) -> None:
+        super().__init__(settings=settings, **options)
+        self._model = WhisperModel(settings.model, device="cpu", compute_type="int8")
+        greedy = {"beam_size": 1, "temperature": 0, "without_timestamps": True}
+        self._model.transcribe = partial(self._model.transcribe, **greedy)
+
+
 async def hold_call(args: argparse.Namespace, socket: WebSocket) -> None:
     await socket.accept()
     sound = {"audio_in_enabled": True, "audio_out_enabled": True, "audio_out_10ms_chunks": 1}
@@ -106,16 +123,13 @@ async def hold_call(args: argparse.Namespace, socket: WebSocket) -> None:
     )
     heard = WhisperSTTService.Settings(model=args.whisper, language="en", no_speech_prob=1)
     # With its default of 1 s, it would answer before it had the last words.
-    stt = WhisperSTTService(settings=heard, device="cpu", compute_type="int8", ttfs_p99_latency=5)
-    greedy = {"beam_size": 1, "temperature": 0, "without_timestamps": True}  # (*)
-    stt._model.transcribe = partial(stt._model.transcribe, **greedy)
+    stt = GreedyWhisper(settings=heard, ttfs_p99_latency=5)
     sampling = OpenAILLMService.Settings(
         model="any", system_instruction=args.system, temperature=0, max_tokens=args.max_tokens
     )
     llm = OpenAILLMService(api_key="none", base_url=args.llm, settings=sampling)
     voice = PiperTTSService.Settings(voice=args.voice.stem)
-    tts = PiperTTSService(download_dir=args.voice.parent, settings=voice)
-    tts._text_aggregator = FirstWordsEarly()
+    tts = EarlyPiper(download_dir=args.voice.parent, settings=voice)
     judge = LocalSmartTurnAnalyzerV3(
         smart_turn_model_path=args.turn_model, params=SmartTurnParams(stop_secs=1.8)
     )

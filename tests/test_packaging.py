@@ -19,8 +19,10 @@ SHIPPED = {
 
 
 def test_the_runtime_names_no_model():
-    """whisper-1 is a name in OpenAI's API, to which any pipeline answers."""
-    models = re.compile("(?i)minicpm|smolvlm|piper|whisper(?!-1)|llava|llama|idefics|qwen")
+    """whisper-1 and gpt-realtime-whisper are names in OpenAI's API, which any pipeline takes."""
+    models = re.compile(
+        "(?i)minicpm|smolvlm|piper|(?<!realtime-)whisper(?!-1)|llava|llama|idefics|qwen"
+    )
     sources = (ROOT / "omni_runtime").rglob("*.py")
     assert [path.name for path in sources if models.search(path.read_text(encoding="utf-8"))] == []
 

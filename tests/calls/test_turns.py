@@ -94,7 +94,8 @@ def test_a_phrase_is_told_once_it_is_sure_though_no_more_sound_comes(lead_s):
     world = World(turn_detection=None, tells_phrases=True)
     world.be_silent(lead_s)
     words = world.speak(10)
-    world.be_silent(0.512)
+    world.step_s = 0.001
+    world.be_silent(0.192)
     assert not world.of_type("phrase")
     world.be_silent(0.032)
     assert [event.text for event in world.of_type("phrase")] == [words]

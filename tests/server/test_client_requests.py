@@ -11,6 +11,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response
 from openai_types import valid, valid_events
 from serving import serving
+from tiny_models import write_vlm
 from toy_ears import EARS
 
 from omni_runtime import AsyncOmni
@@ -20,7 +21,9 @@ RECORDED = ["langchain", "litellm", "livekit", "openai", "openai_agents", "pipec
 
 
 @pytest.fixture(scope="module")
-def server(tiny_vlm, tiny_voice):
+def server(tmp_path_factory, tiny_voice):
+    # A token is a byte here, so the descriptions of tools are long.
+    tiny_vlm = write_vlm(tmp_path_factory.mktemp("vlm"), max_position_embeddings=4096)
     options = {"executor": "inline", "voice": tiny_voice, "stage_0_devices": "cpu"}
     options["stage_0_default_sampling_params"] = {"max_tokens": 4}
     with AsyncOmni(tiny_vlm, **options, **EARS) as omni, serving(omni) as server:

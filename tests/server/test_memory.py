@@ -210,7 +210,7 @@ def test_a_refused_upload_is_freed_at_once(omni, files):
         about(large, text="refuse"),
         about(large, text="raise this"),
         about(large, f"{files.url}/absent.png"),
-        about(large, n=2),
+        about(large, n=0),
         about(large, stream="maybe"),
         about(large, modalities=["audio"], voice="absent"),
         about(large, text="forever", timeout=0.05),

@@ -52,10 +52,11 @@ def randomise(model):
     return model.eval()
 
 
-def write_vlm(folder):
+def write_vlm(folder, **text_sizes):
     tokenizer = byte_tokenizer()
+    text_sizes = TEXT_SIZES | text_sizes
     config = transformers.SmolVLMConfig(
-        text_config={"model_type": "llama", "vocab_size": tokenizer.get_vocab_size(), **TEXT_SIZES},
+        text_config={"model_type": "llama", "vocab_size": tokenizer.get_vocab_size(), **text_sizes},
         vision_config={
             "hidden_size": 32,
             "intermediate_size": 32,

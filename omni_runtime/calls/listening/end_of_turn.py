@@ -53,7 +53,7 @@ def _probability(session: Any, samples: np.ndarray) -> float:
 
 
 def features(samples: np.ndarray) -> np.ndarray:
-    """Whisper's log-mel of the last 8 s, with silence in front, scaled to a variance of 1."""
+    """The log-mel of the last 8 s, with silence in front, scaled to a variance of 1."""
     sound = np.pad(samples[-_SAMPLES:], (max(_SAMPLES - len(samples), 0), 0))
     sound = np.pad(
         (sound - sound.mean()) / np.sqrt(sound.var() + 1e-7), _FFT_SAMPLES // 2, "reflect"

@@ -17,7 +17,7 @@ from .turn_taking import samples_in
 _PHRASES_MS = ((3000, 450), (8000, 100))
 _EARLY_PHRASES_MS = ((2000, 160), (8000, 100))  # For a client that wants words soon, at some cost.
 _TELLS_ITS_LANGUAGE_MS = 2000
-# Whisper writes words for a cough too, such as "Thank you", but unlikely ones.
+# A recogniser writes words for a cough too, such as "Thank you", but unlikely ones.
 _CLEAR_LOGPROB = -1.1
 _UNSPACED_FROM = "\u2e80"  # Chinese and Japanese.
 

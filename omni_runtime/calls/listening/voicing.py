@@ -9,7 +9,7 @@ _LIKELY, _CERTAIN, _PITCHED = 0.9, 0.995, 0.7
 
 
 def is_voice(frame: np.ndarray, speech_probability: float) -> bool:
-    """A vowel has a pitch, and most of a cough has none. Nor has a whisper: False is only doubt."""
+    """A vowel has a pitch, and most of a cough has none. Nor has hushed speech: False is doubt."""
     if speech_probability <= _LIKELY or len(frame) < 2 * _PERIODS[-1]:
         return False
     return speech_probability > _CERTAIN or periodicity(frame) > _PITCHED

@@ -30,7 +30,9 @@ def _device(text: str) -> int | str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--system", default=_SYSTEM, metavar="TEXT", help="the system prompt (default: %(default)s)")
+    add(
+        "--system", default=_SYSTEM, metavar="TEXT", help="the system prompt (default: %(default)s)"
+    )
     add("--voice", help="who speaks (default: the deploy file's voice)")
     add("--language", help="the one that you speak, such as de (default: it is detected)")
     add(

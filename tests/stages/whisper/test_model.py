@@ -98,9 +98,10 @@ def test_states_scores_and_gaze_equal_transformers(folders, layout, build, monke
 
 def test_a_short_window_is_the_same_in_the_kernel_and_in_torch_and_alone(folders):
     model = build_stage(Whisper, folders["multilingual"])._model
-    readings = [Reading(piece_of(SPEECH[:length]), "pt") for length in (20_001, 3000, 32_000)]
+    speech = np.resize(SPEECH, 80_000)
+    readings = [Reading(piece_of(speech[:length]), "pt") for length in (70_001, 3000, 80_000)]
     together = read(model, readings)
-    assert [len(sequence.bias) for sequence, _ in together] == [63 + 64, 10 + 64, 100 + 64]
+    assert [len(sequence.bias) for sequence, _ in together] == [219 + 64, 192 + 48, 250 + 64]
     assert all(each.bias.exp().sum() == pytest.approx(1500) for each, _ in together)
     assert read(model, readings[1:2])[0][1] == together[1][1]
     model.engine.decoder._fused = None
