@@ -109,8 +109,11 @@ class GreedyWhisper(WhisperSTTService):
     """(*) One beam, one temperature, and no times."""
 
     def __init__(self, settings: Any, **options: Any) -> None:
+        self._folder = settings.model
         super().__init__(settings=settings, **options)
-        self._model = WhisperModel(settings.model, device="cpu", compute_type="int8")
+
+    def _load(self) -> None:
+        self._model = WhisperModel(self._folder, device="cpu", compute_type="int8")
         greedy = {"beam_size": 1, "temperature": 0, "without_timestamps": True}
         self._model.transcribe = partial(self._model.transcribe, **greedy)
 

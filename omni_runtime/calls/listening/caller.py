@@ -10,11 +10,11 @@ from ..events import CallEvent, RefusedError
 from ..items import Item, Part
 from ..ports import Ports
 from ..settings import CallSettings
+from .end_of_turn import JUDGED_SAMPLES
 from .turn_taking import Frame, Signal, TurnTaker, milliseconds_in
 from .utterance import Timing, Utterance
 
 LONGEST_TURN_S = 120
-JUDGED_S = 8
 _LEAST_COMMIT_MS = 100
 _MOST_UNHEARD = 4
 _SILENCE = "(silence)"
@@ -108,7 +108,7 @@ class Caller:
 
     def last_seconds(self) -> Any:
         """Of the turn, for its judge."""
-        return self._open.samples(self._open.end - JUDGED_S * RATE, self._open.end)
+        return self._open.samples(self._open.end - JUDGED_SAMPLES, self._open.end)
 
     def commit(self) -> None:
         if (length := milliseconds_in(self._open.end - self._open.start)) < _LEAST_COMMIT_MS:

@@ -14,7 +14,7 @@ from ...media.voice_activity import RATE, open_small_model
 logger = logging.getLogger(__name__)
 
 MODEL_FILE = "smart-turn-v3.2-cpu.onnx"
-_SAMPLES = 8 * RATE
+JUDGED_SAMPLES = 8 * RATE
 _FFT_SAMPLES, _HOP, _MELS = 400, 160, 80
 
 
@@ -54,7 +54,7 @@ def _probability(session: Any, samples: np.ndarray) -> float:
 
 def features(samples: np.ndarray) -> np.ndarray:
     """The log-mel of the last 8 s, with silence in front, scaled to a variance of 1."""
-    sound = np.pad(samples[-_SAMPLES:], (max(_SAMPLES - len(samples), 0), 0))
+    sound = np.pad(samples[-JUDGED_SAMPLES:], (max(JUDGED_SAMPLES - len(samples), 0), 0))
     sound = np.pad(
         (sound - sound.mean()) / np.sqrt(sound.var() + 1e-7), _FFT_SAMPLES // 2, "reflect"
     )
